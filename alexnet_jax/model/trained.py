@@ -1,0 +1,18 @@
+"""A trained model on the host: what a run folder, a weights file and an export have in common."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from alexnet_jax.config import Preprocessing
+from alexnet_jax.model.layers import Network
+
+type Tree = dict[str, dict[str, Any]]  # {layer's name: {"kernel" | "bias" | "scale" | "mean" | "var": array}}
+
+
+@dataclass(frozen=True)
+class Trained:
+    network: Network
+    params: Tree  # float32. A file with the convolutions alone has no entries for the head
+    stats: Tree  # batch norm's running mean and variance
+    classes: tuple[str, ...]  # as the data names them: folder names, WNIDs
+    preprocessing: Preprocessing

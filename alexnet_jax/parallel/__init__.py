@@ -1,0 +1,1 @@
+"""The mesh, the layouts, what they cost, and starting several processes."""

@@ -1,0 +1,1 @@
+"""Optimizers, the pure step and the host loop."""
