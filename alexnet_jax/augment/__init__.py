@@ -1,0 +1,1 @@
+"""What happens to training crops on the device, a batch at a time."""

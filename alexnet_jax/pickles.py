@@ -1,0 +1,57 @@
+"""Reading a pickle from anywhere without running its code."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
+
+from alexnet_jax.errors import UserError
+
+
+class Forbidden(UserError):
+    """The pickle names something that is not on the allow-list."""
+
+
+def load(
+    file: BinaryIO,
+    allowed: Mapping[tuple[str, str], Any],
+    persistent_load: Callable[[Any], Any] | None = None,
+    encoding: str = "latin1",
+) -> Any:
+    """The next pickle in `file`. It can import nothing: each (module, name) is looked up in `allowed`."""
+    name = getattr(file, "name", None) or "The file"
+
+    # The Python unpickler, because one damaged index makes the C one fill gigabytes of memory.
+    class Unpickler(pickle._Unpickler):
+        stack: list[Any]
+        read: Callable[[int], bytes]
+
+        def find_class(self, module: str, attribute: str) -> Any:
+            if (module, attribute) not in allowed:
+                wanted = f"{module}.{attribute}"[:100]
+                raise Forbidden(
+                    f"{name} asks for {wanted!r}, which could run code. Use a file that holds only data."
+                )
+            return allowed[module, attribute]
+
+        def build(self) -> None:
+            if any(self.stack[-2] is shared for shared in allowed.values()):
+                raise pickle.UnpicklingError("it would alter an allowed class or function")
+            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+
+        def read_bytearray(self) -> None:
+            """Unlike the stock one, takes no memory for bytes that are only claimed."""
+            self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+        dispatch = pickle._Unpickler.dispatch | {pickle.BUILD[0]: build, pickle.BYTEARRAY8[0]: read_bytearray}  # type: ignore[assignment]
+
+    unpickler = Unpickler(file, encoding=encoding)
+    if persistent_load:
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+    try:
+        return unpickler.load()
+    except UserError:
+        raise
+    except Exception as error:  # damaged bytes can raise anything
+        raise UserError(
+            f"{name} is damaged or is not a pickle ({type(error).__name__}). Fetch or save it again."
+        ) from error
