@@ -36,7 +36,7 @@ def load(
         def build(self) -> None:
             if any(self.stack[-2] is shared for shared in allowed.values()):
                 raise pickle.UnpicklingError("it would alter an allowed class or function")
-            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
 
         def read_bytearray(self) -> None:
             """Unlike the stock one, takes no memory for bytes that are only claimed."""

@@ -4,22 +4,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from alexnet_jax.augment.geometry import bilinear, grid, pixels, reflected, turned
+from alexnet_jax.augment.policies import POLICIES, auto_augment
 from alexnet_jax.config import Augment
 
 
 def augment(images: jax.Array, keys: jax.Array, config: Augment, pca: np.ndarray | jax.Array) -> jax.Array:
-    """uint8 (N, H, W, 3) and a key for each -> the same shape, from 0 to 255."""
+    """uint8 (N, H, W, 3) and a key for each -> the same shape, on the scale of 0 to 255.
 
-    def one(image: jax.Array, key: jax.Array) -> jax.Array:
-        flip, shift, colour = jax.random.split(key, 3)
-        if config.flip:
-            image = jnp.where(jax.random.bernoulli(flip), image[:, ::-1], image)
-        if reach := config.translate:
-            top, left = jax.random.randint(shift, (2,), 0, 2 * reach + 1)
-            padded = jnp.pad(image, ((reach, reach), (reach, reach), (0, 0)), mode="reflect")
-            image = jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
-        if config.pca_noise:
-            image = image + 255 * config.pca_noise * (pca * jax.random.normal(colour, (3,))).sum(1)
-        return image
+    Flips and shifts keep uint8, and anything else gives float32. Column j of `pca` is the colours'
+    eigenvector j times the root of its eigenvalue, for pixels from 0 to 1.
+    """
+    flip, shift, policy, turn, colour = jax.vmap(lambda key: jax.random.split(key, 5), out_axes=1)(keys)
+    if config.flip:
+        images = jnp.where(
+            jax.vmap(jax.random.bernoulli)(flip)[:, None, None, None], images[:, :, ::-1], images
+        )
+    if config.translate:
+        images = jax.vmap(lambda image, key: _translate(image, key, config.translate))(images, shift)
+    if config.policy != "none":
+        images = auto_augment(images, policy, POLICIES[config.policy]).astype(jnp.float32)
+    if config.rotate:
+        images = jax.vmap(lambda image, key: _rotate(image, key, config.rotate))(images, turn)
+    if config.pca_noise:
+        images = jax.vmap(lambda image, key: _tint(image, key, config.pca_noise * pca))(images, colour)
+    return images
 
-    return jax.vmap(one)(images, keys)
+
+def _translate(image: jax.Array, key: jax.Array, reach: int) -> jax.Array:
+    (x, y), (across, down) = grid(image), jax.random.randint(key, (2,), -reach, reach + 1)
+    return pixels(image, *reflected(image, x + across, y + down))
+
+
+def _rotate(image: jax.Array, key: jax.Array, degrees: float) -> jax.Array:
+    angle = jax.random.uniform(key, minval=-degrees, maxval=degrees)
+    return bilinear(image, *reflected(image, *turned(image, angle)))
+
+
+def _tint(image: jax.Array, key: jax.Array, axes: np.ndarray | jax.Array) -> jax.Array:
+    """One random colour added to every pixel. As in the paper, the sum is not clipped."""
+    return image + 255 * (jax.random.normal(key, (3,)) * axes).sum(1)

@@ -1,0 +1,1 @@
+from tests.weights.conftest import run_torch  # noqa: F401
