@@ -1,0 +1,168 @@
+"""One trunk and one head, which read a table. Both take their part of the same flat tree of parameters."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from alexnet_jax.config import Preprocessing
+from alexnet_jax.model import layers
+from alexnet_jax.model.initialisers import draw
+from alexnet_jax.model.layers import CLASSIFIER, Network, Row
+from alexnet_jax.model.placement import Placement
+from alexnet_jax.model.trained import Tree
+from alexnet_jax.ops.backend import Backend, choose_backend
+from alexnet_jax.ops.convolution import convolve
+from alexnet_jax.ops.dropout import dropout
+from alexnet_jax.ops.lrn import REACH, lrn
+from alexnet_jax.ops.pooling import average_to, max_pool
+
+STATS_MOMENTUM = 0.1  # as in PyTorch
+ACTIVATIONS = {layers.ReLU: jax.nn.relu, layers.Tanh: jnp.tanh}
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a training pass knows and inference does not."""
+
+    key: jax.Array
+    places: jax.Array  # each example's place in the step's global batch
+    frozen: frozenset[str] = frozenset()  # a frozen batch norm keeps to its running statistics
+
+
+class Part(nn.Module):
+    network: Network
+    placement: Placement = Placement()
+    scheme: str = "he"
+
+    def weights(self, row: Row) -> dict[str, jax.Array]:
+        # Not self.param, which would insist on the whole shape where a layout gives a shard.
+        return self.variable(
+            "params", row.name, lambda: draw(self.make_rng(), self.network, row, self.scheme)
+        ).value
+
+    def batch_norm(
+        self, x: jax.Array, row: Row, training: Training | None, hidden: bool = False
+    ) -> jax.Array:
+        assert isinstance(row.layer, layers.BatchNorm)
+        weights, wide, width = self.weights(row), x.astype(jnp.float32), x.shape[-1]
+        stats = self.variable("stats", row.name, lambda: {"mean": jnp.zeros(width), "var": jnp.ones(width)})
+        mean, var = stats.value["mean"], stats.value["var"]
+        if training and row.name not in training.frozen:
+            mean = self.placement.batch_mean(wide.reshape(-1, width).mean(0), hidden)
+            var = self.placement.batch_mean(jnp.square(wide - mean).reshape(-1, width).mean(0), hidden)
+            count = len(training.places) * math.prod(row.input[:-1])
+            seen = {"mean": mean, "var": var * count / max(count - 1, 1)}
+            stats.value = {k: old + STATS_MOMENTUM * (seen[k] - old) for k, old in stats.value.items()}
+        scale = weights["scale"] * jax.lax.rsqrt(var + row.layer.epsilon)
+        return ((wide - mean) * scale + weights["bias"]).astype(x.dtype)
+
+
+class Trunk(Part):
+    """Images (N, H, W, 3) to features (N, h, w, C), computed in the images' type."""
+
+    backend: Backend = Backend.LAX
+
+    @nn.compact
+    def __call__(self, images: jax.Array, training: Training | None = None) -> jax.Array:
+        x, axis = self.backend.enter(images), self.backend.rows
+        # Biases and activations keep values in order, so they can wait until pooling has dropped three in four.
+        waiting: list[Callable[[jax.Array], jax.Array]] = []
+
+        def settled() -> jax.Array:
+            return reduce(lambda y, function: function(y), waiting, x)
+
+        for row in self.network.trunk_rows:
+            match row.layer:
+                case layers.Pool(size, stride, padding):
+                    x = max_pool(x, size, stride, padding, axis)
+                case layers.ReLU() | layers.Tanh():
+                    waiting.append(ACTIVATIONS[type(row.layer)])
+                case layers.Conv():
+                    weights = self.weights(row)
+                    x = self.conv(settled(), weights["kernel"], row)
+                    waiting = [partial(jnp.add, weights["bias"].astype(x.dtype))] if "bias" in weights else []
+                case layers.LRN():
+                    x, waiting = self.lrn(settled(), row.layer), []
+                case layers.BatchNorm():
+                    x, waiting = self.batch_norm(settled(), row, training), []
+                case layers.AverageTo(size):
+                    x, waiting = average_to(settled(), size, axis), []
+            if self.is_mutable_collection("activations"):
+                self.put_variable("activations", row.name, self.backend.leave(settled()))
+        return self.backend.leave(settled())
+
+    def conv(self, x: jax.Array, kernel: jax.Array, row: Row) -> jax.Array:
+        assert isinstance(row.layer, layers.Conv)
+        if x.shape[-1] < kernel.shape[2]:  # the filters read more channels than this device's tower has
+            x = self.placement.all_channels(x)
+        groups = x.shape[-1] // kernel.shape[2]
+        return convolve(x, kernel.astype(x.dtype), self.backend, row.layer.stride, row.layer.edges, groups)
+
+    def lrn(self, x: jax.Array, layer: layers.LRN) -> jax.Array:
+        if layer.towers >= self.placement.towers:
+            return lrn(x, layer.k, layer.scale, layer.towers // self.placement.towers)
+        return lrn(self.placement.with_neighbours(x, REACH), layer.k, layer.scale, 1)[..., REACH:-REACH]
+
+
+class Head(Part):
+    """Features (N, h, w, C) to float32 logits, computed in the features' type."""
+
+    @nn.compact
+    def __call__(self, features: jax.Array, training: Training | None = None) -> jax.Array:
+        x, hidden = self.placement.all_channels(features).reshape(len(features), -1), False
+        for index, row in enumerate(self.network.head_rows):
+            match row.layer:
+                case layers.Dense():
+                    weights, last = self.weights(row), row.name == CLASSIFIER
+                    x = self.placement.dense(x, weights["kernel"].astype(x.dtype), not hidden, last)
+                    x, hidden = x.astype(jnp.float32 if last else features.dtype), True
+                    x += weights["bias"].astype(x.dtype) if "bias" in weights else 0
+                case layers.Dropout(rate) if training and rate:
+                    examples, units = self.placement.coordinates(x, hidden)
+                    x = dropout(
+                        x, rate, jax.random.fold_in(training.key, index), training.places[examples], units
+                    )
+                case layers.BatchNorm():
+                    x = self.batch_norm(x, row, training, hidden)
+                case layers.Root(epsilon):
+                    x = jnp.sqrt(jax.nn.relu(x) + epsilon)
+                case layers.ReLU() | layers.Tanh():
+                    x = ACTIVATIONS[type(row.layer)](x)
+            if self.is_mutable_collection("activations"):
+                self.put_variable("activations", row.name, x)
+        return x
+
+
+def normalise(pixels: jax.Array, preprocessing: Preprocessing) -> jax.Array:
+    """From values of 0 to 255 to the network's float32 input."""
+    mean, std = (255 * jnp.array(colour) for colour in (preprocessing.mean, preprocessing.std))
+    return (pixels - mean) * (1 / std)
+
+
+def init_variables(network: Network, key: jax.Array, scheme: str = "he") -> tuple[Tree, Tree]:
+    """New parameters, and batch norm's statistics."""
+    kinds, (trunk_key, head_key) = ["params", "stats"], jax.random.split(key)
+    image = jnp.zeros((1, *network.rows[0].input))
+    features, trunk = Trunk(network, scheme=scheme).init_with_output(trunk_key, image, mutable=kinds)
+    head = Head(network, scheme=scheme).init(head_key, features, mutable=kinds)
+    params, stats = ({**trunk.get(kind, {}), **head.get(kind, {})} for kind in kinds)
+    return params, stats
+
+
+def activations(network: Network, params: Tree, stats: Tree, x: jax.Array) -> dict[str, jax.Array]:
+    """Every layer's output at inference, on one device. Under jit, those that go unused cost nothing."""
+    variables = {"params": params, "stats": stats}
+    features, trunk = Trunk(network, backend=choose_backend(len(x))).apply(
+        variables, x, mutable="activations"
+    )
+    _, head = Head(network).apply(variables, features, mutable="activations")
+    return {**trunk["activations"], **head["activations"]}
+
+
+def forward(network: Network, params: Tree, stats: Tree, x: jax.Array) -> jax.Array:
+    return activations(network, params, stats, x)[CLASSIFIER]

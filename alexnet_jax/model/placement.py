@@ -1,0 +1,34 @@
+"""What the model asks of whoever has spread it over devices."""
+
+import jax
+import jax.numpy as jnp
+
+from alexnet_jax.ops.product import matmul
+
+
+class Placement:
+    """Everything on one device. A layout overrides what it changes.
+
+    `hidden` says that an activation comes after the first dense layer, where a layout may hold it
+    differently from the trunk's features.
+    """
+
+    towers = 1  # devices that share a map's channels
+
+    def all_channels(self, x: jax.Array) -> jax.Array:
+        return x
+
+    def with_neighbours(self, x: jax.Array, reach: int) -> jax.Array:
+        """`x` with `reach` more channels on each side."""
+        return jnp.pad(x, [(0, 0)] * 3 + [(reach, reach)])
+
+    def dense(self, x: jax.Array, kernel: jax.Array, first: bool, last: bool) -> jax.Array:
+        return matmul(x, kernel)
+
+    def batch_mean(self, x: jax.Array, hidden: bool) -> jax.Array:
+        """From this device's mean over its examples to the mean over all."""
+        return x
+
+    def coordinates(self, x: jax.Array, hidden: bool) -> tuple[jax.Array, jax.Array]:
+        """Which examples of the batch and which units of the layer `x` holds."""
+        return jnp.arange(x.shape[0]), jnp.arange(x.shape[1])

@@ -1,0 +1,32 @@
+"""The one place that chooses how the trunk is computed."""
+
+from enum import Enum
+
+import jax
+
+
+class Backend(Enum):
+    """A way to convolve, and the order of a map's axes that suits it."""
+
+    LAX = "NHWC"  # lax.conv, which is cuDNN on a GPU
+    MATRIX = "HWNC"  # matrix products, the one thing that XLA does well on a CPU
+
+    @property
+    def rows(self) -> int:
+        """The axis of a map's rows. Its columns follow."""
+        return self.value.index("H")
+
+    def enter(self, images: jax.Array) -> jax.Array:
+        return jax.numpy.moveaxis(images, 0, self.value.index("N"))
+
+    def leave(self, maps: jax.Array) -> jax.Array:
+        return jax.numpy.moveaxis(maps, self.value.index("N"), 0)
+
+
+def choose_backend(inference_batch: int | None = None) -> Backend:
+    """Training never looks at the batch: the paths round differently, and meshes must agree.
+
+    A few images cannot repay transforming the filters, so inference does look.
+    """
+    few = inference_batch is not None and inference_batch < 16
+    return Backend.MATRIX if jax.default_backend() == "cpu" and not few else Backend.LAX

@@ -1,0 +1,56 @@
+"""Convolution, by the path that suits the back end and the layer."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from alexnet_jax.ops.backend import Backend
+from alexnet_jax.ops.product import EXACT, matmul
+from alexnet_jax.ops.spectral import spectral_conv
+
+FEW_CHANNELS = 16  # below this, transforming the result costs more than the plain product
+
+
+def convolve(
+    x: jax.Array, kernel: jax.Array, backend: Backend, stride: int, edges: tuple[int, int], groups: int
+) -> jax.Array:
+    """Square maps in the back end's order; `kernel` is (k, k, channels / groups, filters)."""
+    if backend is Backend.LAX:
+        order = ("NHWC", "HWIO", "NHWC")
+        return lax.conv_general_dilated(
+            x, kernel, (stride, stride), (edges, edges), None, None, order, groups, precision=EXACT
+        )
+    if groups > 1:
+        towers = zip(jnp.split(x, groups, -1), jnp.split(kernel, groups, -1), strict=True)
+        return jnp.concatenate([convolve(*tower, backend, stride, edges, 1) for tower in towers], -1)
+    if stride > 1:
+        x, kernel, edges = *_space_to_depth(x, kernel, stride, edges), (0, 0)
+    return (_patch_conv if x.shape[-1] < FEW_CHANNELS else spectral_conv)(x, kernel, edges)
+
+
+def _space_to_depth(
+    x: jax.Array, kernel: jax.Array, stride: int, edges: tuple[int, int]
+) -> tuple[jax.Array, jax.Array]:
+    """The same convolution at stride 1: 11×11 at stride 4 on 3 channels is 3×3 on 48."""
+    taps = -(-len(kernel) // stride)
+    cells = (len(x) + sum(edges) - len(kernel)) // stride + taps
+
+    def blocks(a: jax.Array, before: int, count: int) -> jax.Array:
+        padding = (before, count * stride - before - len(a), 0)
+        a = lax.pad(a, jnp.zeros((), a.dtype), [padding, padding, (0, 0, 0), (0, 0, 0)])
+        return a.reshape(count, stride, count, stride, *a.shape[2:])
+
+    return (
+        blocks(x, edges[0], cells).transpose(0, 2, 4, 1, 3, 5).reshape(cells, cells, x.shape[2], -1),
+        blocks(kernel, 0, taps).transpose(0, 2, 1, 3, 4, 5).reshape(taps, taps, -1, kernel.shape[3]),
+    )
+
+
+def _patch_conv(x: jax.Array, kernel: jax.Array, edges: tuple[int, int]) -> jax.Array:
+    """Every window laid out as a row of one matrix."""
+    x = jnp.pad(x, (edges, edges, (0, 0), (0, 0)))
+    taps, size = range(len(kernel)), len(x) - len(kernel) + 1
+    wide = jnp.concatenate([x[:, j : j + size] for j in taps], -1)
+    patches = jnp.concatenate([wide[i : i + size] for i in taps], -1)
+    filters = kernel.reshape(-1, kernel.shape[-1])
+    return matmul(patches.reshape(-1, len(filters)), filters).reshape(*patches.shape[:3], -1)
