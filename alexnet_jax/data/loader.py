@@ -1,0 +1,119 @@
+"""Batches. A training batch is a function of the seed and the step, so the loader has no state to save."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+
+from alexnet_jax.data.cores import cores
+from alexnet_jax.data.crops import CROPS, center_crop
+from alexnet_jax.data.pack import Split
+from alexnet_jax.errors import UserError
+
+MAX_THREADS = 16  # by default: more would mostly queue for the GIL
+PIECE_BYTES = 2**23  # of a batch, filled by one thread
+SHUFFLE, CROP = 0, 1  # streams of random numbers
+
+type Crop = Literal["random", "resized", "center"]
+type Batches = Generator[tuple[np.ndarray, np.ndarray]]
+type Plan = tuple[
+    np.ndarray, Callable[[int], np.ndarray | int]
+]  # a batch's labels, and its image in each row
+
+
+@lru_cache(maxsize=4)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, SHUFFLE, epoch]).permutation(count)
+
+
+def batch_indices(count: int, *, seed: int, step: int, batch_size: int) -> np.ndarray:
+    """One step's examples, out of an endless stream of shuffled epochs."""
+    start, stop = step * batch_size, (step + 1) * batch_size
+    epochs = range(start // count, (stop - 1) // count + 1)
+    parts = [_shuffled(count, seed, e)[max(start - e * count, 0) : stop - e * count] for e in epochs]
+    return np.concatenate(parts, dtype=np.int32)
+
+
+def training_batches(
+    split: Split,
+    *,
+    crop: Crop,
+    size: int,
+    seed: int,
+    batch_size: int,
+    start: int,
+    rows: slice = slice(None),
+    workers: int | None = None,
+) -> Batches:
+    """For ever from step `start`: uint8 (n, size, size, 3) crops and their labels, for `rows` of each batch."""
+    _check_size(split, crop, size)
+    cut, numbers = CROPS[crop]
+
+    def plan(step: int) -> Plan:
+        indices = batch_indices(len(split), seed=seed, step=step, batch_size=batch_size)[rows]
+        draws = np.random.default_rng([seed, CROP, step]).random((batch_size, numbers))[rows]
+        return split.labels[indices], lambda row: cut(split.image(indices[row]), size, draws[row].tolist())
+
+    return _batches(plan, range(start, 2**40), len(range(batch_size)[rows]), size, workers)
+
+
+def evaluation_batches(
+    split: Split, *, batch_size: int, rows: slice = slice(None), workers: int | None = None
+) -> Batches:
+    """Every image's view once and in order. Black images labelled -1 fill the last batch."""
+
+    def plan(step: int) -> Plan:
+        indices = np.arange(step * batch_size, (step + 1) * batch_size)[rows]
+        labels = np.where(indices < len(split), split.labels.take(indices, mode="clip"), -1)
+        return labels, lambda row: split.image(indices[row], aspect=1) if labels[row] >= 0 else 0
+
+    steps = range(-(-len(split) // batch_size))
+    return _batches(plan, steps, len(range(batch_size)[rows]), split.resize, workers)
+
+
+def resident_images(split: Split, *, crop: Crop, size: int, limit_bytes: int) -> np.ndarray | None:
+    """Every training image as (N, size, size, 3), if they fit and each has only one possible crop."""
+    _check_size(split, crop, size)
+    no_margin = size == split.resize and (split.rows["height"] == split.rows["width"]).all()
+    if len(split) * size * size * 3 > limit_bytes or not (
+        crop == "center" or (crop == "random" and no_margin)
+    ):
+        return None
+    images = np.empty((len(split), size, size, 3), np.uint8)
+    for index in range(len(split)):
+        images[index] = center_crop(split.image(index), size, ())
+    return images
+
+
+def _check_size(split: Split, crop: Crop, size: int) -> None:
+    if crop != "resized" and size > split.resize:
+        raise UserError(f"--input.resize is {split.resize}, but must be at least the crop's {size} pixels.")
+
+
+def _batches(
+    plan: Callable[[int], Plan], steps: range, count: int, size: int, workers: int | None
+) -> Batches:
+    """Grain's threads fill each batch in place, a piece each, so memory does not grow with their number."""
+    import grain  # late: it takes a second
+
+    threads = min(cores(), MAX_THREADS) if workers is None else workers
+    piece_rows = max(1, PIECE_BYTES // (size * size * 3))
+    pieces = max(1, -(-count // piece_rows))
+    filling: dict[int, np.ndarray] = {}
+
+    def fill(task: int) -> np.ndarray:
+        batch, piece = divmod(task, pieces)
+        images = filling.setdefault(batch, np.empty((count, size, size, 3), np.uint8))
+        labels, image = plan(steps[batch])
+        for row in range(piece * count // pieces, (piece + 1) * count // pieces):
+            images[row] = image(row)
+        return labels
+
+    ahead = grain.ReadOptions(threads, prefetch_buffer_size=2 * max(threads, pieces) if threads else 0)
+    tasks = grain.MapDataset.range(len(steps) * pieces).map(fill).to_iter_dataset(ahead)
+    with closing(iter(tasks)) as filled:
+        for task, labels in enumerate(filled):
+            if task % pieces == pieces - 1:
+                yield filling.pop(task // pieces), labels

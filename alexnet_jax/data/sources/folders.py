@@ -1,0 +1,67 @@
+"""One folder for each class, perhaps inside train/, val/ and test/, perhaps inside a wrapping folder."""
+
+from collections import defaultdict
+
+from alexnet_jax.console import note
+from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Listing, composed, some
+from alexnet_jax.errors import UserError
+
+CALTECH_STRAYS = "056.dog/greg/"  # someone's working folder, shipped inside Caltech-256
+
+
+def class_folders(files: list[File]) -> Listing:
+    pictures = [file for file in files if file.picture and CALTECH_STRAYS not in file.name]
+    depth, folders = 0, _by_folder(pictures, 0)
+    while len(folders) == 1 and not _are_splits(folders, depth):
+        inner = _by_folder(pictures, depth + 1)
+        if not inner:
+            break
+        depth, folders = depth + 1, inner
+
+    listing: Listing = defaultdict(list)
+    if _are_splits(folders, depth):
+        for name, inside in folders.items():
+            if split := SPLIT_NAMES.get(name.lower()):
+                doubled = list(_by_folder(inside, depth + 1)) == [
+                    name
+                ]  # train/train/, as unzipping leaves it
+                listing[split] += _labelled(inside, depth + 1 + doubled)
+    else:
+        listing["train"] = _labelled(pictures, depth)
+
+    used = {example.file.name for examples in listing.values() for example in examples}
+    if used and (unused := [file.name for file in pictures if file.name not in used]):
+        note(f"Left out, as they are in no class folder of the data: {some(unused)}.")
+    return {split: examples for split, examples in listing.items() if examples}
+
+
+def _by_folder(files: list[File], depth: int) -> dict[str, list[File]]:
+    """The files grouped by the folder they are in at this depth. Those that lie higher are dropped."""
+    folders = defaultdict(list)
+    for file in files:
+        if len(parts := file.name.split("/")) > depth + 1:
+            folders[parts[depth]].append(file)
+    return folders
+
+
+def _labelled(files: list[File], depth: int) -> list[Example]:
+    labels = {name: composed(name) for name in _by_folder(files, depth)}
+    inside = (file for file in files if file.name.count("/") > depth)
+    return [Example(file, labels[file.name.split("/")[depth]]) for file in inside]
+
+
+def _are_splits(folders: dict[str, list[File]], depth: int) -> bool:
+    """Whether these folders are splits. They may be classes: a train is also a vehicle."""
+    named = [name for name in folders if name.lower() in SPLIT_NAMES]
+    nested = [name for name in named if all(f.name.count("/") > depth + 1 for f in folders[name])]
+    if len(named) == len(folders) or (
+        len(named) > 1 and any(_by_folder(folders[n], depth + 1) for n in named)
+    ):
+        return bool(named)
+    if nested:
+        raise UserError(
+            f"It is unclear whether {nested[0]}/ is a split or a class, beside "
+            f"{some(name + '/' for name in folders if name not in nested)}. "
+            f"Give that folder itself as the data, or name the others val and test, or rename it."
+        )
+    return False

@@ -1,0 +1,71 @@
+"""What every source comes down to: files, each with a class name and a split."""
+
+import unicodedata
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from alexnet_jax.data.images import is_picture
+from alexnet_jax.data.tree import walk
+from alexnet_jax.errors import UserError
+
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+class File(NamedTuple):
+    name: str  # within the source, with forward slashes
+    content: str | Callable[[], bytes | np.ndarray]  # a path, or a reader to be called from one thread
+    size: int = 0
+    picture: bool = True
+
+    @property
+    def base(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    def read(self) -> bytes:
+        try:
+            return Path(self.content).read_bytes() if isinstance(self.content, str) else bytes(self.content())
+        except OSError as error:
+            raise UserError(f"Cannot read {self.name}: {error.strerror}.") from error
+
+
+class Example(NamedTuple):
+    file: File
+    label: str
+
+
+type Listing = dict[str, list[Example]]  # by split, each in the order that is quickest to read
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    stamp: str  # changes when the files do, and is much cheaper to find than the listing
+    list: Callable[[], Listing]
+
+
+def folder_files(folder: Path) -> list[File]:
+    return [disk_file(entry.path, name) for name, entry in walk(folder)]
+
+
+def disk_file(path: str, name: str) -> File:
+    return File(name, path, picture=is_picture(name, partial(open, path, "rb")))
+
+
+def composed(text: str) -> str:
+    """One spelling for an accented name, which macOS stores decomposed."""
+    return unicodedata.normalize("NFC", text)
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, for a message."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
