@@ -10,6 +10,13 @@ from alexnet_jax.errors import UserError
 class Forbidden(UserError):
     """The pickle names something that is not on the allow-list."""
 
+    def __init__(self, file: str, name: str) -> None:
+        super().__init__(file, name)
+        self.file, self.name = file, name[:100]
+
+    def __str__(self) -> str:
+        return f"{self.file} asks for {self.name!r}, which could run code. Use a file that holds only data."
+
 
 def load(
     file: BinaryIO,
@@ -27,10 +34,9 @@ def load(
 
         def find_class(self, module: str, attribute: str) -> Any:
             if (module, attribute) not in allowed:
-                wanted = f"{module}.{attribute}"[:100]
-                raise Forbidden(
-                    f"{name} asks for {wanted!r}, which could run code. Use a file that holds only data."
-                )
+                if not self.read(1):
+                    raise EOFError  # the name itself was cut short
+                raise Forbidden(name, f"{module}.{attribute}")
             return allowed[module, attribute]
 
         def build(self) -> None:

@@ -33,11 +33,13 @@ def augment(images: jax.Array, keys: jax.Array, config: Augment, pca: np.ndarray
 
 def _translate(image: jax.Array, key: jax.Array, reach: int) -> jax.Array:
     (x, y), (across, down) = grid(image), jax.random.randint(key, (2,), -reach, reach + 1)
-    return pixels(image, *reflected(image, x + across, y + down))
+    # The barrier keeps the reflection to once a row and column, not once a pixel.
+    return pixels(image, *jax.lax.optimization_barrier(reflected(image, x + across, y + down)))
 
 
 def _rotate(image: jax.Array, key: jax.Array, degrees: float) -> jax.Array:
     angle = jax.random.uniform(key, minval=-degrees, maxval=degrees)
+    image = jax.lax.optimization_barrier(image)  # a flip fused into the sampling would triple its cost
     return bilinear(image, *reflected(image, *turned(image, angle)))
 
 

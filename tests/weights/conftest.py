@@ -2,7 +2,13 @@ import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from alexnet_jax.config import Model, Preprocessing
+from alexnet_jax.model.layers import BatchNorm
+from alexnet_jax.model.trained import Trained
+from alexnet_jax.model.variants import build_network
 
 
 @pytest.fixture(scope="session")
@@ -11,4 +17,37 @@ def run_torch():
     if not os.environ.get("TORCH_PYTHON"):
         pytest.skip("TORCH_PYTHON is not set")
     python = Path(os.environ["TORCH_PYTHON"]).absolute()
-    return lambda script, folder: subprocess.run([python, "-c", script], cwd=folder, check=True)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONDONTWRITEBYTECODE": "1"}
+    return lambda script, folder: subprocess.run(
+        [python, "-c", script], cwd=folder, env=environment, check=True
+    )
+
+
+@pytest.fixture(scope="session")
+def narrow():
+    """Makes a narrow trained model. Its biases and statistics are random too, so a lost one shows."""
+
+    def make(variant="small", **changes):
+        model = Model(variant, **{"filters": (12, 12, 8, 8, 4), "units": 16} | changes)
+        network, random = build_network(model, 3), np.random.default_rng(0)
+
+        def draw(key, shape):
+            if key == "kernel":
+                return random.normal(0, (2 / np.prod(shape[:-1])) ** 0.5, shape).astype(np.float32)
+            return random.uniform(*((0.5, 2) if key in ("scale", "var") else (-1, 1)), shape).astype(
+                np.float32
+            )
+
+        rows = [row for row in network.rows if row.parameters]
+        params = {row.name: {key: draw(key, shape) for key, shape in row.parameters.items()} for row in rows}
+        stats = {
+            row.name: {key: draw(key, row.output[-1:]) for key in ("mean", "var")}
+            for row in rows
+            if isinstance(row.layer, BatchNorm)
+        }
+        preprocessing = Preprocessing(
+            network.image_size + 4, network.image_size, (0.1, 0.2, 0.3), (0.4, 0.5, 0.6)
+        )
+        return Trained(network, params, stats, ("crème brûlée", "n01440764", 'a "b"'), preprocessing)
+
+    return make

@@ -1,0 +1,102 @@
+"""A table as an ONNX graph: normalised float32 `images` (N, 3, H, W) in, and `logits` out."""
+
+from dataclasses import dataclass, field
+from typing import Any, assert_never
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from alexnet_jax.errors import UserError
+from alexnet_jax.model import layers
+from alexnet_jax.model.layers import Row
+from alexnet_jax.model.trained import Trained
+from alexnet_jax.ops.lrn import REACH
+from alexnet_jax.ops.pooling import averaging
+from alexnet_jax.weights.metadata import describe
+
+OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use
+LRN_CHANNELS = 2 * REACH + 1
+
+
+@dataclass
+class Graph:
+    nodes: list[onnx.NodeProto] = field(default_factory=list)
+    constants: list[onnx.TensorProto] = field(default_factory=list)
+
+    def add(self, operator: str, name: str, *inputs: Any, **attributes: Any) -> str:
+        """A node, named like its output. Inputs are other nodes' names, or float arrays."""
+        names = [x if isinstance(x, str) else f"{name}.{i}" for i, x in enumerate(inputs)]
+        for label, x in zip(names, inputs, strict=True):
+            if not isinstance(x, str):
+                self.constants.append(numpy_helper.from_array(np.asarray(x, np.float32), label))
+        self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
+        return name
+
+
+def to_onnx(trained: Trained) -> onnx.ModelProto:
+    network, graph, x = trained.network, Graph(), "images"
+    if 4 * sum(row.size for row in network.rows) > 0.99 * 2**31:
+        raise UserError("These weights pass ONNX's limit of 2 GB. Export them as .safetensors.")
+    for row in network.rows:
+        if row is network.head_rows[0]:
+            x = graph.add("Transpose", "channels_last", x, perm=(0, 2, 3, 1))
+            x = graph.add("Flatten", "features", x)
+        x = _add_layer(graph, row, x, trained.params.get(row.name, {}) | trained.stats.get(row.name, {}))
+    graph.add("Identity", "logits", x)
+
+    side = network.image_size
+    images = helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, ("batch", 3, side, side))
+    logits = helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ("batch", network.classes))
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "alexnet", [images], [logits], graph.constants),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="alexnet-jax",
+    )
+    helper.set_model_props(model, describe(trained))
+    return model
+
+
+def _add_layer(graph: Graph, row: Row, x: str, weights: dict[str, Any]) -> str:
+    name, bias = row.name, [weights["bias"]] if "bias" in weights else []
+    match row.layer:
+        case layers.Conv(_, size, stride, _, groups) as conv:
+            kernel, (before, after) = np.transpose(weights["kernel"], (3, 2, 0, 1)), conv.edges
+            window = _window(size, stride, before, after)
+            return graph.add("Conv", name, x, kernel, *bias, group=groups, **window)
+        case layers.Pool(size, stride, padding):
+            return graph.add("MaxPool", name, x, **_window(size, stride, 0, padding))
+        case layers.AverageTo(size):
+            if row.input == row.output:
+                return x
+            # ONNX has no adaptive pooling, whose windows differ in size. It is linear along each axis.
+            means = averaging(row.input[0], size)
+            return graph.add("MatMul", name, graph.add("MatMul", f"{name}_rows", means, x), means.T)
+        case layers.LRN(k, scale, towers):
+            lrn = {"size": LRN_CHANNELS, "alpha": float(scale * LRN_CHANNELS), "beta": 0.75, "bias": float(k)}
+            if towers == 1:
+                return graph.add("LRN", name, x, **lrn)
+            parts = [f"{name}_tower{i}" for i in range(towers)]
+            graph.nodes.append(helper.make_node("Split", [x], parts, f"{name}_split", axis=1))
+            return graph.add("Concat", name, *(graph.add("LRN", f"{p}_out", p, **lrn) for p in parts), axis=1)
+        case layers.BatchNorm(epsilon):
+            inputs = (weights[key] for key in ("scale", "bias", "mean", "var"))
+            return graph.add("BatchNormalization", name, x, *inputs, epsilon=float(epsilon))
+        case layers.ReLU():
+            return graph.add("Relu", name, x)
+        case layers.Tanh():
+            return graph.add("Tanh", name, x)
+        case layers.Root(epsilon):
+            positive = graph.add("Relu", f"{name}_positive", x)
+            return graph.add("Sqrt", name, graph.add("Add", f"{name}_shifted", positive, epsilon))
+        case layers.Dropout():
+            return x
+        case layers.Dense():
+            return graph.add("Gemm", name, x, weights["kernel"], *bias)
+        case unknown:
+            assert_never(unknown)
+
+
+def _window(size: int, stride: int, before: int, after: int) -> dict[str, tuple[int, ...]]:
+    return {"kernel_shape": (size, size), "strides": (stride, stride), "pads": (before, before, after, after)}

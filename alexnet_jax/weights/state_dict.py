@@ -1,0 +1,84 @@
+"""Between our parameters and the state dict of `torchvision.models.alexnet`."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from alexnet_jax.config import Model
+from alexnet_jax.model.layers import CLASSIFIER, Dropout, Layer, Network, Row, Shape
+from alexnet_jax.model.trained import Tree
+from alexnet_jax.model.variants import build_network
+from alexnet_jax.weights.arrays import Unusable, first_misfit, own
+
+MODULES = {
+    "conv1": "features.0",
+    "conv2": "features.3",
+    "conv3": "features.6",
+    "conv4": "features.8",
+    "conv5": "features.10",
+    "fc6": "classifier.1",
+    "fc7": "classifier.4",
+    CLASSIFIER: "classifier.6",
+}
+WRAPPERS = re.compile(r"\b(module|_orig_mod|model)\.")  # DataParallel, torch.compile, Lightning
+
+
+def torchvision_network(classes: int) -> Network:
+    return build_network(Model("torchvision"), classes)
+
+
+def is_torchvision(network: Network) -> bool:
+    """Whether it computes, at inference, what torchvision's AlexNet computes."""
+
+    def active(table: Network) -> list[Layer]:
+        return [layer for layer in table.trunk + table.head if not isinstance(layer, Dropout)]
+
+    return active(network) == active(torchvision_network(network.classes))
+
+
+def from_state_dict(saved: dict[str, Any]) -> tuple[Network, Tree]:
+    """The table and the parameters. Convolutions alone get a table of 1,000 classes."""
+    tensors: dict[str, Any] = {}
+    for key, tensor in saved.items():
+        bare = WRAPPERS.sub("", key)
+        bare = f"features.{bare}" if bare[:1].isdigit() else bare  # model.features, saved by itself
+        if bare in tensors:
+            raise Unusable(f"it has {bare[:100]!r} twice. Save one model's weights")
+        tensors[bare] = tensor
+
+    classes = next(iter(getattr(tensors.get(f"{MODULES[CLASSIFIER]}.weight"), "shape", ())), 0)
+    network = torchvision_network(classes or 1000)
+    whole = any(key.startswith("classifier.") for key in tensors)
+    rows = [row for row in (network.rows if whole else network.trunk_rows) if row.parameters]
+    shapes = {}
+    for row in rows:
+        *window, inputs, outputs = row.parameters["kernel"]
+        shapes[f"{MODULES[row.name]}.weight"] = (outputs, inputs, *window)
+        shapes[f"{MODULES[row.name]}.bias"] = (outputs,)
+    if misfit := first_misfit(tensors, shapes):
+        raise Unusable(f"{misfit}. Give the weights of torchvision.models.alexnet, or of its features alone")
+
+    params = {}
+    for row in rows:
+        *window, channels = _field(network, row)
+        weight = tensors[f"{MODULES[row.name]}.weight"].reshape(-1, channels, *window)
+        kernel = own(np.moveaxis(weight, (0, 1), (-1, -2))).reshape(row.parameters["kernel"])
+        params[row.name] = {"kernel": kernel, "bias": own(tensors[f"{MODULES[row.name]}.bias"])}
+    return network, params
+
+
+def to_state_dict(network: Network, params: Tree) -> dict[str, np.ndarray]:
+    tensors = {}
+    for row in network.rows:
+        if row.parameters:
+            kernel = np.asarray(params[row.name]["kernel"])
+            weight = own(np.moveaxis(kernel.reshape(*_field(network, row), -1), (-1, -2), (0, 1)))
+            tensors[f"{MODULES[row.name]}.weight"] = weight.reshape(len(weight), -1, *kernel.shape[:-2])
+            tensors[f"{MODULES[row.name]}.bias"] = np.asarray(params[row.name]["bias"])
+    return tensors
+
+
+def _field(network: Network, row: Row) -> Shape:
+    """What a filter or unit reads. Our channel comes last and PyTorch's first, in fc6's inputs too."""
+    return network.trunk_rows[-1].output if row.name == "fc6" else row.parameters["kernel"][:-1]
