@@ -17,7 +17,7 @@ from alexnet_jax.files import cache_folder
 
 def _stem(source: Source, resize: int, pack_dir: str | None) -> Path:
     root = Path(pack_dir).expanduser().absolute() if pack_dir else cache_folder() / "packs"
-    name = re.sub(r"\W+", "_", source.name)[:40]
+    name = re.sub(r"\W+", "_", Path(source.name).resolve().name)[:40]
     return root / f"{name}-{resize}-{source.stamp}"
 
 

@@ -196,8 +196,8 @@ def _open(folder: Path, manifest: Manifest, name: str, resize: int) -> Split:
     split = open_split(folder, name, manifest["splits"][name], resize)
     if resize != manifest["resize"] and not split.rows["whole"].all():
         raise UserError(
-            f"The pack {folder} holds images resized to {manifest['resize']} pixels, and {resize} are needed. "
-            "Give the original data."
+            f"The pack {folder} holds images resized to {manifest['resize']} pixels, "
+            f"and {resize} are needed. Give the original data."
         )
     return split
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pi_heif
@@ -25,13 +25,23 @@ PICTURE_SUFFIXES = {
 }
 # Annotations are too many to open. Video thumbnails and cameras' raw files would pass for JPEG and TIFF.
 OTHER_SUFFIXES = {"xml", "json", "thm", "dng", "cr2", "nef", "arw", "pef", "srw"}
+CHANNELS = [(), (1,), (2,), (3,), (4,)]
+TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 pi_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT
 warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged metadata, which viewers pass over too
 
 
-def is_picture(name: str, open_file: Callable[[], IO[bytes] | None]) -> bool:
+def is_picture(name: str, open_file: Callable[[], IO[Any] | None]) -> bool:
     """Whether a file is meant as a picture: by its extension, or failing that by its header."""
     suffix = name.rpartition(".")[2].lower()
     if suffix in PICTURE_SUFFIXES or suffix in OTHER_SUFFIXES:
@@ -87,7 +97,7 @@ def _reason(error: Exception) -> str:
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
-    if array.dtype != np.uint8 or array.size == 0 or array.ndim < 2 or array.shape[2:] not in _CHANNELS:
+    if array.dtype != np.uint8 or array.size == 0 or array.ndim < 2 or array.shape[2:] not in CHANNELS:
         raise UserError(
             f"An image array must be uint8, shaped (height, width) or (height, width, 1 to 4 channels), "
             f"not {array.dtype} {array.shape}."
@@ -95,23 +105,11 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-_CHANNELS = [(), (1,), (2,), (3,), (4,)]
-_TURNS = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-
 def _upright(image: Image.Image) -> Image.Image:
     """Unlike `ImageOps.exif_transpose`, this does not fail on metadata that it cannot write back."""
     image.load()  # which turns a TIFF, and takes its tag away
     try:
-        turned = image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+        turned = image.transpose(TURNS[image.getexif()[ExifTags.Base.Orientation]])
     except (KeyError, SyntaxError, ValueError, struct.error):  # no tag, or none that can be read
         return image
     turned.info = {key: value for key, value in image.info.items() if key == "transparency"}  # turn it once
@@ -121,9 +119,7 @@ def _upright(image: Image.Image) -> Image.Image:
 def _as_shown(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
-        whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(
-            image.mode, (65535,)
-        )  # those two name no range
+        whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))  # these state no range
         white = next((level for level in whites if values.max() <= level), values.max())
         image = Image.fromarray((values.clip(0) / white * 255).round().astype(np.uint8))
     if image.has_transparency_data:
@@ -137,7 +133,7 @@ def centre(length: int, size: int) -> int:
 
 
 def fit(image: Image.Image, resize: int, aspect: int) -> Image.Image:
-    """The short side at `resize`, as torchvision's Resize makes it, and the long one cut to `aspect` times that."""
+    """The short side at `resize`, as by torchvision's Resize, and the long one cut to `aspect` times that."""
     width, height = (int(resize * side / min(image.size)) for side in image.size)
     kept = min(width, aspect * resize), min(height, aspect * resize)
     left, top = centre(width, kept[0]), centre(height, kept[1])

@@ -18,9 +18,7 @@ SHUFFLE, CROP = 0, 1  # streams of random numbers
 
 type Crop = Literal["random", "resized", "center"]
 type Batches = Generator[tuple[np.ndarray, np.ndarray]]
-type Plan = tuple[
-    np.ndarray, Callable[[int], np.ndarray | int]
-]  # a batch's labels, and its image in each row
+type Plan = tuple[np.ndarray, Callable[[int], np.ndarray | int]]  # a batch's labels, and each row's image
 
 
 @lru_cache(maxsize=4)
@@ -47,7 +45,7 @@ def training_batches(
     rows: slice = slice(None),
     workers: int | None = None,
 ) -> Batches:
-    """For ever from step `start`: uint8 (n, size, size, 3) crops and their labels, for `rows` of each batch."""
+    """For ever from step `start`: uint8 (n, size, size, 3) crops and labels, for `rows` of each batch."""
     _check_size(split, crop, size)
     cut, numbers = CROPS[crop]
 

@@ -60,7 +60,7 @@ class Encoder:
 
 
 def check_room(folder: Path, splits: list[tuple[list[Example], Encoder]]) -> None:
-    """Stop before packing if the disk cannot hold the result, judging by a sample where there is any doubt."""
+    """Stop before packing if the disk cannot hold the result, judging by a sample where in doubt."""
     room = shutil.disk_usage(folder).free + sum(path.stat().st_size for path in folder.iterdir())
     if sum(len(examples) * 3 * encode.aspect * encode.resize**2 for examples, encode in splits) < room:
         return
@@ -71,8 +71,8 @@ def check_room(folder: Path, splits: list[tuple[list[Example], Encoder]]) -> Non
         needed += len(examples) * (sum(lengths) / len(lengths) + ROW.itemsize)
     if needed > room:
         raise UserError(
-            f"The pack needs about {needed / 1e6:,.0f} MB, and {folder.parent} has {room / 1e6:,.0f} MB free. "
-            "Free some space, or give a --pack-dir on another disk."
+            f"The pack needs about {needed / 1e6:,.0f} MB, and {folder.parent} has "
+            f"{room / 1e6:,.0f} MB free. Free some space, or give a --pack-dir on another disk."
         )
 
 

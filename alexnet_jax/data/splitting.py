@@ -10,6 +10,8 @@ from alexnet_jax.console import note
 from alexnet_jax.data.sources.listing import Example, Listing, composed, some
 from alexnet_jax.errors import UserError
 
+SPLITS = ("train", "val", "test")
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -45,7 +47,8 @@ def fractions(listing: Listing, rule: Rule) -> tuple[float, float]:
     test = 0.0 if "test" in listing else rule.test_fraction
     if val + test >= 1:
         raise UserError(
-            f"--input.val-fraction {val} and --input.test-fraction {test} leave nothing to train on. Lower one."
+            f"--input.val-fraction {val} and --input.test-fraction {test} leave nothing to train on. "
+            "Lower one."
         )
     return val, test
 
@@ -64,7 +67,7 @@ def hold_out(listing: Listing, rule: Rule) -> Listing:
     by_class = defaultdict(list)
     for example in listing["train"]:
         by_class[example.label].append(example)
-    homes = {}
+    homes: dict[str, str] = {}
     for examples in by_class.values():
         count = len(examples)
         test = min(int(test_fraction * count + 0.5), count - 1)
@@ -74,9 +77,6 @@ def hold_out(listing: Listing, rule: Rule) -> Listing:
         places = ["test"] * test + ["val"] * val + ["train"] * train + [rest] * (count - test - val - train)
         homes.update(zip((e.file.name for e in sorted(examples, key=lot)), places, strict=True))
 
-    divided = {name: [e for e in listing["train"] if homes[e.file.name] == name] for name in _ORDER}
+    divided = {name: [e for e in listing["train"] if homes[e.file.name] == name] for name in SPLITS}
     given = {name: examples for name, examples in listing.items() if name != "train"}
     return {name: examples for name, examples in (divided | given).items() if examples}
-
-
-_ORDER = ("train", "val", "test")

@@ -18,7 +18,7 @@ def is_junk(name: str) -> bool:
 
 
 def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[tuple[str, os.DirEntry]]:
-    """Each file's name within `folder` and its entry, sorted. Links are followed, unless back up the way we came."""
+    """Each file's name within `folder` and its entry, sorted. Links are followed, but not in circles."""
     real = folder.resolve()
     if any(passed.is_relative_to(real) for passed in above):
         return

@@ -22,9 +22,7 @@ def class_folders(files: list[File]) -> Listing:
     if _are_splits(folders, depth):
         for name, inside in folders.items():
             if split := SPLIT_NAMES.get(name.lower()):
-                doubled = list(_by_folder(inside, depth + 1)) == [
-                    name
-                ]  # train/train/, as unzipping leaves it
+                doubled = list(_by_folder(inside, depth + 1)) == [name]  # train/train/, from unzipping
                 listing[split] += _labelled(inside, depth + 1 + doubled)
     else:
         listing["train"] = _labelled(pictures, depth)

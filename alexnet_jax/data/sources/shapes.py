@@ -37,7 +37,7 @@ def shapes() -> Listing:
 
 
 def draw(name: str, count: int, rng: np.random.Generator) -> np.ndarray:
-    """uint8 (count, 32, 32, 3): one shape at random places, sizes and tilts, in random colours and stripes."""
+    """uint8 (count, 32, 32, 3): one shape, in random places, sizes, tilts, colours and stripes."""
 
     def uniform(low: float, high: float, channels: int = 1) -> np.ndarray:
         return rng.uniform(low, high, (count, 1, 1, channels)).astype(np.float32)
