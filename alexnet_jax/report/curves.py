@@ -1,0 +1,79 @@
+"""Logged numbers against time, drawn the same way on the page and in a study's plot."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+type Log = list[dict[str, Any]]  # the rows of one metrics.jsonl
+type Arm = Sequence[Log]  # runs that differ only in their seed
+
+COLOURS = ("#2563a8", "#d9730d", "#1f8a70", "#b5446e", "#7a5cc4", "#8a6d1d", "#3aa6c9", "#555b66")
+INK, RULE = "#5c6370", "#e6e4df"
+MOST_POINTS = 300
+FORMATS = {"top1": "{x:.0%}", "images_per_second": "{x:,g}"}
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def series(log: Log, key: str, against: str) -> np.ndarray:
+    """(2, points). Neighbours in a long log are averaged."""
+    points = np.array([(row[against], row[key]) for row in log if key in row], float).reshape(-1, 2)
+    if len(points) > MOST_POINTS:
+        points = np.array([part.mean(0) for part in np.array_split(points, MOST_POINTS)])
+    return points.T
+
+
+def over_seeds(arm: Arm, key: str, against: str) -> tuple[np.ndarray, np.ndarray]:
+    """The times (points,) that every seed has reached, and the values (seeds, points) at them."""
+    seeds = [points for log in arm if (points := series(log, key, against)).size]
+    if not seeds:
+        return np.empty(0), np.empty((0, 0))
+    times = min((x for x, _ in seeds), key=max)
+    return times, np.array([np.interp(times, x, y) for x, y in seeds])
+
+
+def draw(axes: Axes, arms: Sequence[Arm], keys: Sequence[str], against: str = "epoch") -> None:
+    """Each arm's mean in its colour, with the range shaded. A second key is dashed."""
+    for index, arm in enumerate(arms):
+        for key, dashes in zip(keys, ("-", (0, (2, 1.5))), strict=False):
+            times, values = over_seeds(arm, key, against)
+            if not times.size:
+                continue
+            marker = "o" if len(times) <= 12 else ""
+            axes.plot(times, values.mean(0), color=colour(index), ls=dashes, lw=1.5, marker=marker, ms=3)
+            if len(values) > 1:
+                axes.fill_between(times, values.min(0), values.max(0), color=colour(index), alpha=0.18, lw=0)
+    axes.set_xlim(left=0)
+    if keys[0] != "top1":
+        axes.set_ylim(0, 1.06 * axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1)
+    axes.set_xlabel(against, color=INK, size=9, labelpad=2)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(FORMATS.get(keys[0], "{x:g}"))
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(INK)
+    axes.tick_params(length=0, labelsize=9, labelcolor=INK)
+    axes.grid(axis="y", color=RULE)
+    axes.set_axisbelow(True)
+
+
+def chart(logs: Sequence[Log], keys: Sequence[str], against: str) -> str:
+    """One <svg>. It holds no name of the user's: titles and legends are the page's own text."""
+    figure = Figure(figsize=(4.4, 2.3))
+    draw(figure.add_axes((0.125, 0.16, 0.855, 0.8)), [[log] for log in logs], keys, against)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": keys[0]}), io.StringIO() as file:
+        figure.savefig(
+            file,
+            format="svg",
+            transparent=True,
+            metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")),
+        )
+        return "<svg" + file.getvalue().partition("<svg")[2]
