@@ -1,0 +1,142 @@
+"""The full-size network against real torchvision (oracle.py), and against values pinned from it."""
+
+import dataclasses
+import shutil
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file, save_file
+
+import alexnet_jax
+from alexnet_jax.config import TORCHVISION_PREPROCESSING, Augment, Model, Optimizer
+from alexnet_jax.errors import UserError
+from alexnet_jax.model.modules import activations, forward
+from alexnet_jax.model.variants import build_network
+from alexnet_jax.ops.backend import choose_backend
+from alexnet_jax.training.step import Controls, Weights
+from alexnet_jax.weights.files import read_weights, write_weights
+from tests.steps import make_step
+from tests.weights import examples
+
+# What PyTorch computes from examples.py. test_the_pinned_values_are_pytorchs keeps them honest.
+LOGITS = [-0.041553, -0.27554, 0.7594, 0.295672, -0.36046, -0.456463, -0.376462]
+LOSSES = [1.73012, 2.04324, 2.03447, 1.70624, 2.81336, 1.65809, 2.37693, 2.95669, 2.77401, 2.02957]
+
+
+def assert_within(ours, theirs, share=1e-4):
+    assert np.shape(ours) == np.shape(theirs)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=share * np.abs(theirs).max())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torchvision")
+    yield folder
+    shutil.rmtree(folder)  # a gigabyte, which pytest would keep
+
+
+@pytest.fixture(scope="module")
+def imported(folder):
+    save_file(examples.state_dict(), folder / "theirs.safetensors")
+    return read_weights(folder / "theirs.safetensors")
+
+
+@pytest.fixture(scope="module")
+def pytorch(folder, run_torch, narrow):
+    """The oracle's results. It is given photos, and an export of weights that were never imported."""
+    for i, size in enumerate([(500, 375), (333, 500), (1500, 1000), (150, 101)]):
+        blotches = Image.fromarray(np.random.default_rng(i).integers(0, 256, (40, 50, 3), np.uint8))
+        blotches.resize(size, Image.Resampling.NEAREST).save(folder / f"{i}.jpg")
+    ours = narrow("torchvision", filters=None, units=None)
+    write_weights(
+        dataclasses.replace(ours, preprocessing=TORCHVISION_PREPROCESSING), folder / "ours.safetensors"
+    )
+    run_torch("from tests.weights.oracle import main; main()", folder)
+    return dict(np.load(folder / "results.npz"))
+
+
+def test_imported_weights_give_the_pinned_logits(imported):
+    x = examples.images(224).transpose(0, 2, 3, 1)
+    assert_within(jax.jit(forward, static_argnums=0)(imported.network, imported.params, {}, x)[0], LOGITS)
+
+
+def test_an_export_has_torchvisions_tensors_and_reads_back(folder, imported):
+    network = dataclasses.replace(imported.network, image_size=227)
+    named = dataclasses.replace(imported, network=network, classes=tuple("abcdefg"))
+    write_weights(named, folder / "again.safetensors")
+    tensors, theirs = (load_file(folder / f"{name}.safetensors") for name in ("again", "theirs"))
+    assert tensors.keys() == theirs.keys() and all(
+        np.array_equal(tensors[key], theirs[key]) for key in theirs
+    )
+    back = read_weights(folder / "again.safetensors")
+    assert dataclasses.replace(back, params={}) == dataclasses.replace(named, params={})
+    assert jax.tree.all(jax.tree.map(np.array_equal, back.params, named.params))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layout", "devices"), [("replicated", 1), ("row", 2)])
+def test_ten_sgd_steps_give_the_pinned_losses(imported, layout, devices):
+    optimizer = Optimizer("sgd", examples.MOMENTUM, examples.DECAY, decay_biases=True)
+    network = build_network(Model("torchvision", dropout=0.0), 7)
+    step = make_step(network, layout, model=devices, backend=choose_backend(128), optimizer=optimizer)
+    step = dataclasses.replace(
+        step, preprocessing=TORCHVISION_PREPROCESSING, augmentation=Augment(flip=False)
+    )
+    state, losses = jax.tree.map(np.array, step.begin(Weights(imported.params, {}))), []
+    for i, (images, labels) in enumerate(examples.batches()):
+        controls = Controls(np.uint32(0), np.int32(i), np.float32(examples.RATE))
+        state, metrics = step.jitted(
+            state, images, labels.astype(np.int32), controls, np.zeros(devices, bool)
+        )
+        losses.append(float(metrics.loss))
+    np.testing.assert_allclose(losses, LOSSES, rtol=0, atol=1e-3)
+
+
+@pytest.mark.torch
+def test_the_pinned_values_are_pytorchs(pytorch):
+    assert_within(LOGITS, pytorch["224/20"][0], 1e-5)
+    np.testing.assert_allclose(LOSSES, pytorch["losses"], rtol=0, atol=3e-4)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("side", [224, 227])
+def test_every_layer_gives_torchvisions_output(imported, pytorch, side):
+    network = dataclasses.replace(imported.network, image_size=side)
+    x = examples.images(side).transpose(0, 2, 3, 1)
+    ours = jax.jit(activations, static_argnums=0)(network, imported.params, {}, x)
+    for i, row in enumerate(network.rows):
+        theirs = pytorch[f"{side}/{i}"]
+        if row.name == "features_dropout":  # flattened, and so in PyTorch's order
+            theirs = theirs.reshape(-1, 256, 36).swapaxes(1, 2).reshape(theirs.shape)
+        assert_within(ours[row.name], theirs)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("file", "direction"), [("bare.pth", "imported"), ("ours.safetensors", "exported")])
+def test_the_same_photos_give_the_same_logits(folder, pytorch, file, direction):
+    assert_within(alexnet_jax.load(folder / file).logits(sorted(folder.glob("*.jpg"))), pytorch[direction])
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("file", "dtype", "layers"),
+    [
+        ("bare.pth", np.float32, 8),
+        ("checkpoint.pth.tar", np.float16, 8),
+        ("features.pt", np.float32, 5),
+        ("channels_last.pth", ml_dtypes.bfloat16, 5),
+    ],
+)
+def test_weights_are_taken_as_people_save_them(folder, imported, pytorch, file, dtype, layers):
+    params = read_weights(folder / file).params
+    expected = jax.tree.map(lambda x: x.astype(dtype), dict(list(imported.params.items())[:layers]))
+    assert jax.tree.all(jax.tree.map(np.array_equal, params, expected))
+
+
+@pytest.mark.torch
+def test_a_pickled_module_is_refused_with_the_way_to_save_it(folder, pytorch):
+    with pytest.raises(UserError, match=r"torch\.nn.*model\.state_dict"):
+        read_weights(folder / "module.pth")
