@@ -119,9 +119,7 @@ class Network:
     def rows(self) -> tuple[Row, ...]:
         layers, rows = self.trunk + self.head, []
         shape: Shape = (self.image_size, self.image_size, 3)
-        names = iter(
-            [f"conv{i + 1}" for i in range(sum(isinstance(x, Conv) for x in layers))] + ["fc6", "fc7"]
-        )
+        names = iter([f"conv{i + 1}" for i in range(sum(isinstance(x, Conv) for x in layers))] + ["fc6", "fc7"])
         for i, layer in enumerate(layers):
             if i == len(self.trunk):
                 shape, block = (math.prod(shape),), "features"
@@ -130,14 +128,10 @@ class Network:
             else:
                 name = f"{block}_{'bn' if isinstance(layer, BatchNorm) else type(layer).__name__.lower()}"
             # Batch norm would cancel a bias, with or without pooling between them.
-            cancelled = isinstance(
-                next((x for x in layers[i + 1 :] if not isinstance(x, Pool)), None), BatchNorm
-            )
+            cancelled = isinstance(next((x for x in layers[i + 1 :] if not isinstance(x, Pool)), None), BatchNorm)
             output, parameters = _shapes(layer, shape, bias=not cancelled)
             if min(output) < 1:
-                raise UserError(
-                    f"Images of {self.image_size} pixels vanish at {name}. Raise --model.image-size."
-                )
+                raise UserError(f"Images of {self.image_size} pixels vanish at {name}. Raise --model.image-size.")
             rows.append(Row(name, layer, shape, output, parameters))
             shape = output
         return tuple(rows)
@@ -168,9 +162,7 @@ class Network:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Network":
         kinds = {kind.__name__: kind for kind in typing.get_args(Layer)}
-        trunk, head = (
-            tuple(parse(kinds[kind], fields) for kind, fields in saved[part]) for part in ("trunk", "head")
-        )
+        trunk, head = (tuple(parse(kinds[kind], fields) for kind, fields in saved[part]) for part in ("trunk", "head"))
         return cls(trunk, head, saved["image_size"], saved["loss"])
 
 
@@ -181,9 +173,7 @@ def _shapes(layer: Layer, shape: Shape, bias: bool) -> tuple[Shape, dict[str, Sh
     match layer:
         case Conv(filters, size, stride, _, groups):
             if channels % groups or filters % groups:
-                raise UserError(
-                    f"{channels} and {filters} filters cannot form {groups} towers. Make them even."
-                )
+                raise UserError(f"{channels} and {filters} filters cannot form {groups} towers. Make them even.")
             side = (side + sum(layer.edges) - size) // stride + 1
             shape, kernel = (side, side, filters), (size, size, channels // groups, filters)
         case Dense(units):

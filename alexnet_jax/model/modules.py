@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 
 import flax.linen as nn
@@ -14,7 +14,7 @@ from alexnet_jax.model import layers
 from alexnet_jax.model.initialisers import draw
 from alexnet_jax.model.layers import CLASSIFIER, Network, Row
 from alexnet_jax.model.placement import Placement
-from alexnet_jax.model.trained import Tree
+from alexnet_jax.model.trained import Tree, Weights
 from alexnet_jax.ops.backend import Backend, choose_backend
 from alexnet_jax.ops.convolution import convolve
 from alexnet_jax.ops.dropout import dropout
@@ -25,13 +25,14 @@ STATS_MOMENTUM = 0.1  # as in PyTorch
 ACTIVATIONS = {layers.ReLU: jax.nn.relu, layers.Tanh: jnp.tanh}
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Training:
     """What a training pass knows and inference does not."""
 
     key: jax.Array
     places: jax.Array  # each example's place in the step's global batch
-    frozen: frozenset[str] = frozenset()  # a frozen batch norm keeps to its running statistics
+    frozen: frozenset[str] = field(metadata={"static": True})  # their batch norms use the running statistics
 
 
 class Part(nn.Module):
@@ -41,20 +42,16 @@ class Part(nn.Module):
 
     def weights(self, row: Row) -> dict[str, jax.Array]:
         # Not self.param, which would insist on the whole shape where a layout gives a shard.
-        return self.variable(
-            "params", row.name, lambda: draw(self.make_rng(), self.network, row, self.scheme)
-        ).value
+        return self.variable("params", row.name, lambda: draw(self.make_rng(), self.network, row, self.scheme)).value
 
-    def batch_norm(
-        self, x: jax.Array, row: Row, training: Training | None, hidden: bool = False
-    ) -> jax.Array:
+    def batch_norm(self, x: jax.Array, row: Row, training: Training | None) -> jax.Array:
         assert isinstance(row.layer, layers.BatchNorm)
         weights, wide, width = self.weights(row), x.astype(jnp.float32), x.shape[-1]
         stats = self.variable("stats", row.name, lambda: {"mean": jnp.zeros(width), "var": jnp.ones(width)})
         mean, var = stats.value["mean"], stats.value["var"]
         if training and row.name not in training.frozen:
-            mean = self.placement.batch_mean(wide.reshape(-1, width).mean(0), hidden)
-            var = self.placement.batch_mean(jnp.square(wide - mean).reshape(-1, width).mean(0), hidden)
+            mean = self.placement.batch_mean(wide.reshape(-1, width).mean(0), row)
+            var = self.placement.batch_mean(jnp.square(wide - mean).reshape(-1, width).mean(0), row)
             count = len(training.places) * math.prod(row.input[:-1])
             seen = {"mean": mean, "var": var * count / max(count - 1, 1)}
             stats.value = {k: old + STATS_MOMENTUM * (seen[k] - old) for k, old in stats.value.items()}
@@ -124,11 +121,9 @@ class Head(Part):
                     x += weights["bias"].astype(x.dtype) if "bias" in weights else 0
                 case layers.Dropout(rate) if training and rate:
                     examples, units = self.placement.coordinates(x, hidden)
-                    x = dropout(
-                        x, rate, jax.random.fold_in(training.key, index), training.places[examples], units
-                    )
+                    x = dropout(x, rate, jax.random.fold_in(training.key, index), training.places[examples], units)
                 case layers.BatchNorm():
-                    x = self.batch_norm(x, row, training, hidden)
+                    x = self.batch_norm(x, row, training)
                 case layers.Root(epsilon):
                     x = jnp.sqrt(jax.nn.relu(x) + epsilon)
                 case layers.ReLU() | layers.Tanh():
@@ -144,22 +139,33 @@ def normalise(pixels: jax.Array, preprocessing: Preprocessing) -> jax.Array:
     return (pixels - mean) * (1 / std)
 
 
-def init_variables(network: Network, key: jax.Array, scheme: str = "he") -> tuple[Tree, Tree]:
-    """New parameters, and batch norm's statistics."""
+def init_variables(network: Network, key: jax.Array, scheme: str = "he") -> Weights:
     kinds, (trunk_key, head_key) = ["params", "stats"], jax.random.split(key)
     image = jnp.zeros((1, *network.rows[0].input))
     features, trunk = Trunk(network, scheme=scheme).init_with_output(trunk_key, image, mutable=kinds)
     head = Head(network, scheme=scheme).init(head_key, features, mutable=kinds)
-    params, stats = ({**trunk.get(kind, {}), **head.get(kind, {})} for kind in kinds)
-    return params, stats
+    return Weights(*({**trunk.get(kind, {}), **head.get(kind, {})} for kind in kinds))
+
+
+def weight_shapes(network: Network) -> Weights:
+    def arrays(shapes: dict[str, tuple[int, ...]]) -> dict[str, jax.ShapeDtypeStruct]:
+        return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+
+    rows = network.rows
+    return Weights(
+        {row.name: arrays(row.parameters) for row in rows if row.parameters},
+        {
+            row.name: arrays({"mean": row.output[-1:], "var": row.output[-1:]})
+            for row in rows
+            if "scale" in row.parameters
+        },
+    )
 
 
 def activations(network: Network, params: Tree, stats: Tree, x: jax.Array) -> dict[str, jax.Array]:
     """Every layer's output at inference, on one device. Under jit, those that go unused cost nothing."""
     variables = {"params": params, "stats": stats}
-    features, trunk = Trunk(network, backend=choose_backend(len(x))).apply(
-        variables, x, mutable="activations"
-    )
+    features, trunk = Trunk(network, backend=choose_backend(len(x))).apply(variables, x, mutable="activations")
     _, head = Head(network).apply(variables, features, mutable="activations")
     return {**trunk["activations"], **head["activations"]}
 

@@ -3,15 +3,12 @@
 import jax
 import jax.numpy as jnp
 
+from alexnet_jax.model.layers import Row
 from alexnet_jax.ops.product import matmul
 
 
 class Placement:
-    """Everything on one device. A layout overrides what it changes.
-
-    `hidden` says that an activation comes after the first dense layer, where a layout may hold it
-    differently from the trunk's features.
-    """
+    """Everything on one device. A layout overrides what it changes."""
 
     towers = 1  # devices that share a map's channels
 
@@ -25,10 +22,10 @@ class Placement:
     def dense(self, x: jax.Array, kernel: jax.Array, first: bool, last: bool) -> jax.Array:
         return matmul(x, kernel)
 
-    def batch_mean(self, x: jax.Array, hidden: bool) -> jax.Array:
+    def batch_mean(self, x: jax.Array, row: Row) -> jax.Array:
         """From this device's mean over its examples to the mean over all."""
         return x
 
     def coordinates(self, x: jax.Array, hidden: bool) -> tuple[jax.Array, jax.Array]:
-        """Which examples of the batch and which units of the layer `x` holds."""
+        """Which examples of the batch and which units of the layer `x` holds; `hidden`: after a dense layer."""
         return jnp.arange(x.shape[0]), jnp.arange(x.shape[1])

@@ -1,12 +1,17 @@
 """A trained model on the host: what a run folder, a weights file and an export have in common."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from alexnet_jax.config import Preprocessing
 from alexnet_jax.model.layers import Network
 
 type Tree = dict[str, dict[str, Any]]  # {layer's name: {"kernel" | "bias" | "scale" | "mean" | "var": array}}
+
+
+class Weights(NamedTuple):
+    params: Tree
+    stats: Tree
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The AlexNets as tables, and the changes that a config may make to one."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from types import UnionType
 
 from alexnet_jax.config import Model
 from alexnet_jax.model.layers import (
@@ -99,11 +101,16 @@ HEADS: dict[str, Block] = {
 # fmt: on
 
 
-def build_network(model: Model, classes: int) -> Network:
-    variant = VARIANTS[model.variant]
-    trunk = [
-        layer for index, block in enumerate(variant.blocks) for layer in _edit_block(block, index, model)
-    ]
+def as_variant(network: Network) -> Variant:
+    """A trained network's own table, to build on."""
+    starts = [i for i, layer in enumerate(network.trunk) if isinstance(layer, Conv)]
+    blocks = tuple(network.trunk[a:b] for a, b in pairwise([*starts, len(network.trunk)]))
+    return Variant(network.image_size, blocks, network.head[:-1])
+
+
+def build_network(model: Model, classes: int, base: Variant | None = None) -> Network:
+    variant = base or VARIANTS[model.variant]
+    trunk = [layer for index, block in enumerate(variant.blocks) for layer in _edit_block(block, index, model)]
     head = HEADS.get(model.head, variant.head)
     return Network(
         trunk=tuple(_edit_layer(layer, model) for layer in trunk),
@@ -125,14 +132,16 @@ def _edit_block(block: Block, index: int, model: Model) -> list[Layer]:
     if model.batch_norm is not None:
         rest = [layer for layer in rest if not isinstance(layer, BatchNorm)]
         if model.batch_norm:
-            rest.insert(rest.index(ReLU()), BatchNorm())
+            rest.insert(_find(rest, ReLU | Tanh)[0], BatchNorm())
     if model.lrn and index < 2:
-        at, old = next(
-            ((i, x) for i, x in enumerate(rest) if isinstance(x, LRN)), (rest.index(ReLU()) + 1, None)
-        )
-        new = [] if model.lrn == "none" else [replace(LRNS[model.lrn], towers=old.towers if old else 1)]
-        rest[at : at + bool(old)] = new
+        if not _find(rest, LRN):
+            rest.insert(_find(rest, ReLU | Tanh)[0] + 1, LRNS["paper"])
+        rest = [x for x in rest if model.lrn != "none" or not isinstance(x, LRN)]
     return [conv, *rest]
+
+
+def _find(layers: list[Layer], kind: type | UnionType) -> list[int]:
+    return [i for i, layer in enumerate(layers) if isinstance(layer, kind)]
 
 
 def _edit_layer(layer: Layer, model: Model) -> Layer:
@@ -141,8 +150,8 @@ def _edit_layer(layer: Layer, model: Model) -> Layer:
             return Tanh()
         case Pool() if model.pooling == "plain":
             return Pool(2, 2)
-        case LRN() if model.towers:
-            return replace(layer, towers=model.towers)
+        case LRN():
+            return replace(LRNS[model.lrn] if model.lrn else layer, towers=model.towers or layer.towers)
         case Dropout() if model.dropout is not None:
             return Dropout(model.dropout)
         case Dense() if model.units:

@@ -32,9 +32,7 @@ def _factor(squares: jax.Array, k: float, scale: float) -> tuple[jax.Array, jax.
     return root * lax.sqrt(root), root * root
 
 
-def _forward(
-    x: jax.Array, k: float, scale: float, towers: int
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+def _forward(x: jax.Array, k: float, scale: float, towers: int) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     squares = _neighbourhood(x * x, towers)
     return (x * _factor(squares, k, scale)[0]).astype(x.dtype), (x, squares)
 

@@ -37,9 +37,7 @@ def _max_pool(x: jax.Array, size: int, stride: int, padding: int, axis: int, sid
     return reduce(jnp.maximum, _windows(x, size, stride, padding, axis))
 
 
-def _forward(
-    x: jax.Array, size: int, stride: int, padding: int, axis: int, side: int
-) -> tuple[jax.Array, jax.Array]:
+def _forward(x: jax.Array, size: int, stride: int, padding: int, axis: int, side: int) -> tuple[jax.Array, jax.Array]:
     best, *others = _windows(x, size, stride, padding, axis)
     winner = jnp.zeros_like(best, jnp.int8)
     for place, value in enumerate(others, 1):
@@ -74,9 +72,7 @@ def average_to(x: jax.Array, size: int, axis: int) -> jax.Array:
     if side == size:
         return x
     for along in (axis, axis + 1):
-        x = jnp.moveaxis(
-            jnp.tensordot(averaging(side, size).astype(x.dtype), x, (1, along), precision=EXACT), 0, along
-        )
+        x = jnp.moveaxis(jnp.tensordot(averaging(side, size).astype(x.dtype), x, (1, along), precision=EXACT), 0, along)
     return x
 
 

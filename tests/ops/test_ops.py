@@ -92,9 +92,7 @@ def test_adaptive_average_uses_pytorchs_windows():
 @pytest.mark.parametrize("convention, expected", [("paper", 23.24), ("convnet", 43.87), ("caffe", 59.46)])
 def test_lrn_conventions(convention, expected):
     layer = LRNS[convention]
-    assert lrn(jnp.full((1, 1, 1, 9), 100.0), layer.k, layer.scale, 1)[0, 0, 0, 4] == pytest.approx(
-        expected, abs=0.005
-    )
+    assert lrn(jnp.full((1, 1, 1, 9), 100.0), layer.k, layer.scale, 1)[0, 0, 0, 4] == pytest.approx(expected, abs=0.005)
 
 
 @pytest.mark.parametrize("towers", [1, 2])
@@ -120,9 +118,7 @@ def test_lrn_survives_large_activations_in_bfloat16():
 
 def test_dropout_masks_are_fair_and_independent():
     def mask(seed):
-        return np.array(
-            dropout(jnp.ones((512, 512)), 0.3, jax.random.key(seed), jnp.arange(512), jnp.arange(512))
-        )
+        return np.array(dropout(jnp.ones((512, 512)), 0.3, jax.random.key(seed), jnp.arange(512), jnp.arange(512)))
 
     first = mask(0)
     np.testing.assert_allclose(np.unique(first), [0, 1 / 0.7], rtol=1e-6)

@@ -1,0 +1,65 @@
+"""The `alexnet` command. It imports a command's code only once it knows which is wanted."""
+
+import argparse
+import os
+import pkgutil
+import signal
+import sys
+from typing import NoReturn
+
+from alexnet_jax.errors import UserError
+
+COMMANDS = {
+    "train": ("training:train", "train a config, or resume its run"),
+    "eval": ("inference:evaluate", "score a model, or an ensemble, on labelled images"),
+    "predict": ("inference:predict", "name what pictures show"),
+    "prepare": ("training:prepare", "pack a data set ahead of training"),
+    "plan": ("plan:plan", "rank the layouts and mesh shapes for some devices"),
+    "export": ("inference:export", "write a model as .safetensors or .onnx"),
+    "report": ("inference:report", "write a run's report.html"),
+    "study": ("training:study", "run one of the paper's comparisons over several seeds"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """The process's entry point, and its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] in (["train"], ["eval"], ["plan"], ["study"], ["predict"]):
+        restart_with_tuned_allocator()
+    return run(arguments)
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser(prog="alexnet", description="Train AlexNet in JAX, and use what you trained.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    try:
+        name = parser.parse_args(arguments[:1] or ["--help"]).command
+        home, summary = COMMANDS[name]
+        command = pkgutil.resolve_name(f"alexnet_jax.cli.{home}")
+        command(Parser(prog=f"alexnet {name}", description=summary, allow_abbrev=False), arguments[1:])
+    except BrokenPipeError:  # whoever read the output has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (UserError, OSError) as error:
+        from alexnet_jax.console import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as stop:
+        return 128 + getattr(stop, "number", signal.SIGINT)
+    return 0
+
+
+def restart_with_tuned_allocator() -> None:
+    """On a CPU, XLA maps about 1 GB of scratch in every step. Faulting it in small pages costs a quarter of the step."""
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if sys.platform == "linux" and "glibc.malloc" not in tunables:
+        tunables = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})

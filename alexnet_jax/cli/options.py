@@ -1,0 +1,52 @@
+"""A config from the command line: --config, and a flag for each of its fields."""
+
+import argparse
+import io
+import re
+from contextlib import redirect_stderr
+from typing import Any
+
+from alexnet_jax.config import CONFIGS, Config, load_config, validate
+from alexnet_jax.errors import UserError
+
+HELP = ("-h", "--help")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def with_config(
+    parser: argparse.ArgumentParser, arguments: list[str], default: str | None = None
+) -> tuple[argparse.Namespace, Config]:
+    """The command's own options, and the config with every other flag applied to it."""
+    names = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.py")))
+    parser.add_argument("--config", metavar="FILE|NAME", default=default, help=f"a Python file, or one of: {names}")
+    if set(HELP) & set(arguments):
+        parser.print_help()
+        named = arguments[arguments.index("--config") + 1 :][:1] if "--config" in arguments else []
+        apply_flags(load_config(named[0]) if named and named[0] not in HELP else Config(), ["--help"], parser.prog)
+    options, flags = parser.parse_known_args(arguments)
+    if options.config is None:
+        raise UserError(f"Say what to run with --config: a Python file, or one of {names}.")
+    return options, validate(apply_flags(load_config(options.config), flags, parser.prog))
+
+
+def apply_flags(config: Config, flags: list[str], program: str) -> Config:
+    import tyro
+
+    boxed = io.StringIO()
+    markers: Any = (tyro.conf.AvoidSubcommands,)
+    try:
+        with redirect_stderr(boxed):
+            return tyro.cli(Config, default=validate(config), args=flags, prog=program, config=markers)
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+    # tyro draws a box of several sections. The first says what is wrong, and the second may say what was meant.
+    _, first, second, *_ = re.split(r"─{9,}", re.sub(r"\x1b\[[\d;]*m|[│╮╯├┤]", "", boxed.getvalue()))
+    meant = re.findall(r"--[\w.-]+", second)[:1] if "Perhaps you meant" in second else []
+    cause = " ".join(first.partition("Got errors")[0].split()).rstrip(".")
+    raise UserError(f"{cause}. " + (f"Did you mean {meant[0]}?" if meant else f"See {program} --help."))

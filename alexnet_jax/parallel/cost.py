@@ -1,0 +1,132 @@
+"""What one step costs a device under a layout: bytes sent, memory and time. Nothing here needs the devices."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from alexnet_jax.model.layers import CLASSIFIER, LRN, BatchNorm, Conv, Dense, Network, Row
+from alexnet_jax.ops.lrn import REACH
+from alexnet_jax.parallel.layouts import Broadcast, ByRow, Hybrid, Replicated, Rounds, Towers, copies
+
+BYTES = {"float32": 4, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates that one device sustains."""
+
+    float32_tflops: float = field(metadata={"help": "TFLOP/s in float32"})
+    bfloat16_tflops: float = field(metadata={"help": "TFLOP/s in bfloat16"})
+    memory_gbytes: float = field(metadata={"help": "GB/s to its own memory"})
+    link_gbytes: float = field(metadata={"help": "GB/s that it sends inside a host"})
+    network_gbytes: float = field(metadata={"help": "GB/s that a whole host sends to others"})
+    latency_us: float = field(metadata={"help": "microseconds that a collective takes to start"})
+    per_host: int = field(metadata={"help": "devices in a host"})
+
+
+# The GPU figures are assumptions, not measurements: about half of the data sheets' arithmetic and three
+# quarters of their bandwidths. The CPU's arithmetic is one core's, counted as if convolved directly.
+HARDWARE = {
+    "h100-nvlink": Hardware(35, 300, 2500, 340, 300, 15, 8),
+    "h100-ethernet": Hardware(35, 300, 2500, 340, 2.5, 30, 8),  # 25 Gbit/s between hosts
+    "pcie": Hardware(40, 80, 750, 12, 1, 30, 4),  # RTX 4090s through the host, 10 Gbit/s between hosts
+    "cpu": Hardware(0.35, 0.35, 15, 1.5, 0.12, 200, 64),
+}
+INPUT_RATES = {"jpeg": 2400, "raw": 20_000}  # 224-pixel crops a second from one core, by the pack's encoding
+
+
+@dataclass(frozen=True)
+class Transfer:
+    bytes: float  # sent by the average device, with ring algorithms
+    axes: tuple[str, ...]
+    calls: int = 2  # forward and backward
+    slowness: float = 1  # more where some links idle while others work
+
+
+@dataclass(frozen=True)
+class Cost:
+    bytes_sent_per_device: int
+    memory_per_device: int
+    predicted_seconds: float
+
+
+def predict(
+    network: Network, layout: Replicated, batch: int, precision: str, hardware: Hardware, passes: int = 1
+) -> Cost:
+    """With every layer training under SGD, and no transfer hidden behind arithmetic.
+
+    `passes` is how often a step updates the dense layers.
+    """
+    b = batch // (layout.data * layout.model)
+    transfers = [*_activations(network, layout, b), *_gradients(network, layout, passes)]
+    state = 4 * sum(size * updates for _, size, _, updates in _parameters(network, layout, passes))
+    weights = 4 * sum(size for _, size, _, _ in _parameters(network, layout, passes))
+    maps = BYTES[precision] * b * sum(math.prod(row.output) for row in network.rows)
+    flops = 6 * b * sum(row.multiplications for row in network.rows)
+    seconds = flops / (1e12 * getattr(hardware, f"{precision}_tflops"))
+    seconds += 8 * state / (1e9 * hardware.memory_gbytes)  # two products and an update read or write it 8 times
+    for transfer in transfers:
+        seconds += transfer.bytes * transfer.slowness / _bandwidth(transfer.axes, layout, hardware)
+        seconds += transfer.calls * hardware.latency_us * 1e-6 if transfer.bytes else 0
+    return Cost(round(sum(t.bytes for t in transfers)), round(3 * weights + maps), seconds)
+
+
+def _bandwidth(axes: tuple[str, ...], layout: Replicated, hardware: Hardware) -> float:
+    span = layout.model * (layout.data if "data" in axes else 1)
+    if span <= hardware.per_host:
+        return 1e9 * hardware.link_gbytes
+    rings = 1 if "model" in axes else min(layout.model, hardware.per_host)  # that leave a host side by side
+    return 1e9 * min(hardware.link_gbytes, hardware.network_gbytes / rings)
+
+
+def _parameters(network: Network, layout: Replicated, passes: int) -> Iterator[tuple[Row, float, tuple[str, ...], int]]:
+    """Each array's layer, its size on a device, the axes that repeat it, and its updates in a step."""
+    for row in network.rows:
+        for name, shape in row.parameters.items():
+            axes = copies(layout.spec(row, name))
+            size = math.prod(shape) / (1 if "model" in axes else layout.model)
+            yield row, size, axes, passes if row in network.head_rows else 1
+
+
+def _gradients(network: Network, layout: Replicated, passes: int) -> Iterator[Transfer]:
+    """One all-reduce for each set of axes, as XLA combines them."""
+    totals: dict[tuple[str, ...], float] = {}
+    for row, size, axes, updates in _parameters(network, layout, passes):
+        width = BYTES[layout.wire] if row in network.trunk_rows else 4
+        width += 8 if isinstance(row.layer, BatchNorm) else 0  # its statistics, forward and backward
+        totals[axes] = totals.get(axes, 0) + size * width * updates
+    for axes, total in totals.items():
+        devices = math.prod(getattr(layout, axis) for axis in axes)
+        yield Transfer(2 * total * (devices - 1) / devices, axes, calls=passes)
+
+
+def _activations(network: Network, layout: Replicated, b: int) -> Iterator[Transfer]:
+    """Each collective of layouts.py, with its mirror image in the backward pass."""
+    if not isinstance(layout, Hybrid):
+        return
+    k, n = layout.model, layout.model * b
+
+    def moved(values: float, calls: int = 1, slowness: float = 1) -> Transfer:
+        """A gather to `values`, or a scatter or all-to-all of them."""
+        return Transfer(2 * values * BYTES[layout.wire] * (k - 1) / k, ("model",), 2 * calls, slowness)
+
+    if isinstance(layout, Towers):
+        for row in network.trunk_rows[1:]:
+            if isinstance(row.layer, Conv) and row.layer.groups == 1:
+                yield moved(n * math.prod(row.input))
+            if isinstance(row.layer, LRN) and row.layer.towers == 1:
+                yield moved(n * math.prod(row.input[:2]) * 2 * REACH, calls=2)
+    for index, row in enumerate(row for row in network.head_rows if isinstance(row.layer, Dense)):
+        inputs, units = row.parameters["kernel"]
+        by_rows = isinstance(layout, ByRow) or row.name == CLASSIFIER
+        if by_rows:
+            yield moved(n * units)
+        if index == 0 and by_rows and not isinstance(layout, Towers):
+            yield moved(b * inputs)
+        elif index == 0 and isinstance(layout, Broadcast):
+            hops = (k - 1).bit_length()
+            yield moved(n * inputs, calls=k * hops, slowness=k * hops / max(k - 1, 1))
+        elif index == 0 and isinstance(layout, Rounds):
+            yield moved(n * inputs, calls=len(layout.schedule(b)))
+        elif index == 0 or not by_rows:
+            yield moved(n * inputs)

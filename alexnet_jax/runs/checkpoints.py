@@ -1,0 +1,136 @@
+"""Orbax checkpoints: asynchronous, checked, and free of the mesh that wrote them. Only this file imports Orbax.
+
+A checkpoint is some named trees of 32-bit arrays, and a JSON note. Each tree can be read alone.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+from alexnet_jax.console import note
+from alexnet_jax.errors import UserError
+from alexnet_jax.runs.folder import CHECKPOINTS, checkpoint_steps
+
+TREES = ("weights", "average", "optimizer")
+logging.getLogger("absl").setLevel(logging.CRITICAL)  # what goes wrong reaches the user as one line
+
+
+class Damaged(UserError):
+    pass
+
+
+class Checkpoints:
+    """Keeps the newest two, so that a damaged one has a stand-in, and the best that either knows of."""
+
+    def __init__(self, folder: Path, writing: bool = True) -> None:
+        self.folder = folder
+        self.best: list[int | None] = []
+        handlers = {name: ocp.PyTreeCheckpointHandler(use_compression=False) for name in TREES}
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self, read_only=not writing, create=writing, cleanup_tmp_directories=writing
+        )
+        self.manager = ocp.CheckpointManager(
+            (folder / CHECKPOINTS).resolve(),
+            item_handlers=handlers | {"note": ocp.JsonCheckpointHandler()},
+            options=options,
+        )
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        return [step in sorted(steps)[-2:] + self.best for step in steps]
+
+    def save(self, step: int, trees: dict[str, Any], progress: dict[str, Any]) -> None:
+        trees = {name: arrays for name, tree in trees.items() if (arrays := _by_name(tree))}
+        sums, finite = jax.device_get(_summarise(trees))
+        if not finite:
+            raise UserError(f"The weights are not finite after step {step}. Start again with a lower --learning-rate.")
+        items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
+        checked = progress | {"checksums": {name: int(value) for name, value in sums.items()}}
+        with self._writing():
+            self.manager.wait_until_finished()
+            self.best = [*self.best[-1:], progress["best_step"]]
+            self.manager.save(step, args=ocp.args.Composite(note=ocp.args.JsonSave(checked), **items))
+
+    def progress(self, step: int) -> dict[str, Any]:
+        with self._reading(step):
+            return json.loads((self.folder / CHECKPOINTS / str(step) / "note" / "metadata").read_bytes())
+
+    def restore(self, step: int, name: str, shapes: Any) -> Any:
+        """One tree, placed as the shardings in `shapes` say."""
+        if not (wanted := _by_name(shapes)):
+            return shapes
+        with self._reading(step):
+            placed = ocp.args.PyTreeRestore(wanted, ocp.checkpoint_utils.construct_restore_args(wanted))
+            arrays = self.manager.restore(step, args=ocp.args.Composite(**{name: placed}))[name]
+            if int(_summarise({name: arrays})[0][name]) != self.progress(step)["checksums"][name]:
+                raise ValueError(f"its {name} fail their checksum")
+        return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[key] for key in wanted])
+
+    def newest[T](self, read: Callable[[int], T]) -> T:
+        """`read` of the newest checkpoint that is whole."""
+        for step in checkpoint_steps(self.folder):
+            try:
+                return read(step)
+            except Damaged as damage:
+                note(f"{damage} Trying an earlier one.")
+        raise UserError(
+            f"{self.folder} has no whole checkpoint. Train into another --out, or remove it to start again."
+        )
+
+    def continue_from(self, step: int, best: int | None) -> None:
+        """Later checkpoints are damaged, and would be in the way of the new ones."""
+        self.best = [best]
+        for later in self.manager.all_steps():
+            if later > step:
+                self.manager.delete(later)
+
+    def close(self) -> None:
+        with self._writing():
+            self.manager.close()
+
+    def wait(self) -> None:
+        with self._writing():
+            self.manager.wait_until_finished()
+
+    @contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Damaged:
+            raise
+        except (jax.errors.JaxRuntimeError, PermissionError):
+            raise  # no memory or no access: the checkpoint itself may be fine
+        except Exception as error:  # Orbax and TensorStore have no error type of their own
+            raise Damaged(f"Checkpoint {step} of {self.folder} is damaged ({_brief(error)}).") from error
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Could not write a checkpoint in {self.folder} ({_brief(error)}). The earlier ones are untouched: "
+                "make room on the disk, and the same command resumes."
+            ) from error
+
+
+def _brief(error: Exception) -> str:
+    return "No space left on device" if "No space left" in str(error) else str(error).partition("\n")[0][:100]
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+@jax.jit
+def _summarise(trees: dict[str, dict[str, jax.Array]]) -> tuple[dict[str, Any], jax.Array]:
+    """Each tree's bits summed modulo 2³², which no sharding changes, and whether all is finite."""
+    sums = {name: sum(x.view(jnp.uint32).sum() for x in tree.values()) for name, tree in trees.items()}
+    return sums, jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(trees)]).all()

@@ -1,0 +1,65 @@
+"""What a run says when it starts and when it ends."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from shutil import which
+
+import jax
+
+from alexnet_jax.console import note
+from alexnet_jax.inference.scores import Scores
+from alexnet_jax.model.layers import Pool
+from alexnet_jax.runs.folder import REPORT, RESULTS
+from alexnet_jax.training.job import Job
+
+
+def describe(job: Job) -> None:
+    network, layout, config = job.record.network, job.plan.layout, job.config
+    note(f"{'layer':<12}{'output':>12}{'parameters':>13}  split over")
+    for row in network.rows:
+        if row.parameters or isinstance(row.layer, Pool):
+            split = "model" if layout.model > 1 and any("model" in layout.spec(row, n) for n in row.parameters) else ""
+            note(f"{row.name:<12}{'×'.join(map(str, row.output)):>12}{row.size:>13,}  {split}".rstrip())
+    note(f"{'total':<24}{sum(row.size for row in network.rows):>13,}\n")
+    if job.source:
+        note(f"Starting from the layers, weights and preprocessing of {config.init}.")
+    if job.data:
+        counts = ", ".join(f"{len(split):,} {name}" for name, split in job.data.splits.items())
+        note(f"Data: {network.classes:,} classes; {counts} images.")
+        if len(job.data.splits) == 1:
+            note("No images are held out, so evaluation is skipped.")
+    note(
+        f"Mesh: {job.model.mesh.size} {jax.default_backend()} device(s) in {jax.process_count()} process(es), "
+        f"data {layout.data} × model {layout.model}, layout {job.plan.name}; "
+        f"each sends {job.plan.cost.bytes_sent_per_device / 1e6:.1f} MB a step."
+    )
+    note(f"Run: {job.steps:,} steps of {job.batch} images in {job.precision}, into {job.folder}")
+
+
+def describe_results(job: Job) -> None:
+    results = json.loads((job.folder / RESULTS).read_bytes())
+    scores = {name: Scores(**fields) for name, fields in results["scores"].items()}
+    if scores and job.config.init:
+        name, last = list(scores.items())[-1]
+        note(f"\nAccuracy of each class ({name}):\n{last.by_class()}")
+    for name, value in scores.items():
+        note(f"Model of step {results['step']:,}: {name} {value}")
+    folder, data = shlex.quote(str(job.folder)), shlex.quote(str(job.config.data))
+    commands = [f"predict {folder} photo.jpg", f"export {folder} model.onnx"]
+    if job.data:
+        commands.insert(0, f"eval {folder} --data {data}")
+    if not job.config.init:
+        commands.append("train --config finetune --data your-photos/")
+    note(f"\nThe report is {job.folder / REPORT}. Next:")
+    for command in commands:
+        note(f"  {_program()} {command}")
+
+
+def _program() -> str:
+    """`alexnet`, with its path if its environment is not active."""
+    program = Path(sys.executable).with_name("alexnet")
+    if which("alexnet") == str(program) or not program.exists():
+        return "alexnet"
+    return shlex.quote(str(program.relative_to(Path.cwd()) if program.is_relative_to(Path.cwd()) else program))
