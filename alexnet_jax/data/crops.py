@@ -1,25 +1,38 @@
-"""The crops that the host cuts. Each takes an image and that example's own random numbers, from 0 to 1."""
+"""The crops that the host cuts from training images. `draws` are an example's own random numbers, 0 to 1."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from PIL import Image
 
-from alexnet_jax.data.images import centre
+from alexnet_jax.data.images import centre, resized_sides
 
-TRIES = 10
-AREAS, RATIOS = (0.08, 1.0), (3 / 4, 4 / 3)
+TRIES, AREAS, RATIOS = 10, (0.08, 1.0), (3 / 4, 4 / 3)  # of a random resized crop
 
 
-def center_crop(image: np.ndarray, size: int, draws: Sequence[float]) -> np.ndarray:
-    top, left = centre(image.shape[0], size), centre(image.shape[1], size)
-    return image[top : top + size, left : left + size]
+def center_crop(image: np.ndarray, resize: int, size: int, draws: Sequence[float]) -> np.ndarray:
+    height, width = resized_sides(image.shape[:2], resize)
+    top, left = centre(height, size), centre(width, size)
+    return _scaled(image, height, width)[top : top + size, left : left + size]
 
 
-def random_crop(image: np.ndarray, size: int, draws: Sequence[float]) -> np.ndarray:
-    top, left = int(draws[0] * (image.shape[0] - size + 1)), int(draws[1] * (image.shape[1] - size + 1))
-    return image[top : top + size, left : left + size]
+def random_crop(image: np.ndarray, resize: int, size: int, draws: Sequence[float]) -> np.ndarray:
+    height, width = resized_sides(image.shape[:2], resize)
+    top, left = int(draws[0] * (height - size + 1)), int(draws[1] * (width - size + 1))
+    return _scaled(image, height, width)[top : top + size, left : left + size]
+
+
+def resized_crop(image: np.ndarray, resize: int, size: int, draws: Sequence[float]) -> np.ndarray:
+    top, left, height, width = resized_box(image.shape[0], image.shape[1], draws)
+    return _scaled(image[top : top + height, left : left + width], size, size)
+
+
+# By name: the crop, and how many random numbers it takes.
+CROPS: dict[str, tuple[Callable[[np.ndarray, int, int, Sequence[float]], np.ndarray], int]] = {
+    "center": (center_crop, 0),
+    "random": (random_crop, 2),
+    "resized": (resized_crop, 2 + 2 * TRIES),
+}
 
 
 def resized_box(height: int, width: int, draws: Sequence[float]) -> tuple[int, int, int, int]:
@@ -34,15 +47,11 @@ def resized_box(height: int, width: int, draws: Sequence[float]) -> tuple[int, i
     return (height - h) // 2, (width - w) // 2, h, w
 
 
-def resized_crop(image: np.ndarray, size: int, draws: Sequence[float]) -> np.ndarray:
-    top, left, height, width = resized_box(image.shape[0], image.shape[1], draws)
-    box = Image.fromarray(image[top : top + height, left : left + width])
-    return np.asarray(box.resize((size, size), Image.Resampling.BILINEAR))
+def _scaled(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """With OpenCV, because Pillow would take twice as long as decoding the image did."""
+    if image.shape[:2] == (height, width):
+        return image
+    import cv2  # late: many runs never get here
 
-
-# By name: the crop, and how many random numbers it takes.
-CROPS: dict[str, tuple[Callable[[np.ndarray, int, Sequence[float]], np.ndarray], int]] = {
-    "center": (center_crop, 0),
-    "random": (random_crop, 2),
-    "resized": (resized_crop, 2 + 2 * TRIES),
-}
+    skips_pixels = image.shape[0] > 2 * height or image.shape[1] > 2 * width
+    return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if skips_pixels else cv2.INTER_LINEAR)

@@ -110,9 +110,7 @@ def _check_rule(folder: Path, rule: Rule) -> None:
     """A pack's splits are fixed, so it cannot honour a request for others."""
     manifest = read_manifest(folder)
     if "colour" not in manifest:
-        raise UserError(
-            f"The pack {folder} was made for evaluation only. Give the original data to train on."
-        )
+        raise UserError(f"The pack {folder} was made for evaluation only. Give the original data to train on.")
     for field, value in vars(rule).items():
         if value not in (getattr(Rule, field), manifest["rule"][field], manifest["splitting"][field]):
             raise UserError(
@@ -124,9 +122,7 @@ def _check_rule(folder: Path, rule: Rule) -> None:
 def _pack_training(folder: Path, source: Source, rule: Rule, encode: Encoder) -> None:
     found = source.list()
     if "train" not in found:
-        raise UserError(
-            f"{source.name} has {' and '.join(found)} images but none to train on. Add a train folder."
-        )
+        raise UserError(f"{source.name} has {' and '.join(found)} images but none to train on. Add a train folder.")
     given = known_classes_only(found)
     listing = hold_out(given, rule)
     if len({example.label for example in listing["train"]}) < 2:
@@ -159,9 +155,7 @@ def _write_splits(folder: Path, listing: Listing, found: Listing, training: Enco
         "resize": training.resize,
         "encoding": training.encoding,
         "classes": classes,
-        "splits": {
-            name: write_split(folder, name, listing[name], classes, encoders[name]) for name in listing
-        },
+        "splits": {name: write_split(folder, name, listing[name], classes, encoders[name]) for name in listing},
         "source_splits": list(found),
         "as_in_source": [n for n in listing if encoders[n].encoding == "view" and listing[n] == found.get(n)],
     }
@@ -233,9 +227,7 @@ def _open_scored(folder: Path, name: str, resize: int) -> tuple[tuple[str, ...],
     manifest = read_manifest(folder)
     split = _open(folder, manifest, name, resize)
     if not len(split):
-        raise UserError(
-            f"None of the images to score can be read: {some(split.skipped)}. Mend or replace them."
-        )
+        raise UserError(f"None of the images to score can be read: {some(split.skipped)}. Mend or replace them.")
     present, labels = np.unique(split.labels, return_inverse=True)
     classes = tuple(manifest["classes"][label] for label in present)
     return classes, dataclasses.replace(split, labels=labels.astype(np.int32))

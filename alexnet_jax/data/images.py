@@ -132,9 +132,15 @@ def centre(length: int, size: int) -> int:
     return round((length - size) / 2)
 
 
+def resized_sides(sides: tuple[int, ...], resize: int) -> tuple[int, int]:
+    """Two sides once the shorter is `resize`, rounded as torchvision's Resize rounds them."""
+    short = min(sides)
+    return resize * sides[0] // short, resize * sides[1] // short
+
+
 def fit(image: Image.Image, resize: int, aspect: int) -> Image.Image:
-    """The short side at `resize`, as by torchvision's Resize, and the long one cut to `aspect` times that."""
-    width, height = (int(resize * side / min(image.size)) for side in image.size)
+    """The image with its short side at `resize`, and the long one cut to `aspect` times that."""
+    width, height = resized_sides(image.size, resize)
     kept = min(width, aspect * resize), min(height, aspect * resize)
     left, top = centre(width, kept[0]), centre(height, kept[1])
     right, bottom = left + kept[0], top + kept[1]

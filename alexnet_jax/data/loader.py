@@ -1,5 +1,6 @@
 """Batches. A training batch is a function of the seed and the step, so the loader has no state to save."""
 
+import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import lru_cache
@@ -52,7 +53,11 @@ def training_batches(
     def plan(step: int) -> Plan:
         indices = batch_indices(len(split), seed=seed, step=step, batch_size=batch_size)[rows]
         draws = np.random.default_rng([seed, CROP, step]).random((batch_size, numbers))[rows]
-        return split.labels[indices], lambda row: cut(split.image(indices[row]), size, draws[row].tolist())
+
+        def image(row: int) -> np.ndarray:
+            return cut(split.stored(indices[row]), split.resize, size, draws[row].tolist())
+
+        return split.labels[indices], image
 
     return _batches(plan, range(start, 2**40), len(range(batch_size)[rows]), size, workers)
 
@@ -65,7 +70,7 @@ def evaluation_batches(
     def plan(step: int) -> Plan:
         indices = np.arange(step * batch_size, (step + 1) * batch_size)[rows]
         labels = np.where(indices < len(split), split.labels.take(indices, mode="clip"), -1)
-        return labels, lambda row: split.image(indices[row], aspect=1) if labels[row] >= 0 else 0
+        return labels, lambda row: split.view(indices[row]) if labels[row] >= 0 else 0
 
     steps = range(-(-len(split) // batch_size))
     return _batches(plan, steps, len(range(batch_size)[rows]), split.resize, workers)
@@ -75,13 +80,11 @@ def resident_images(split: Split, *, crop: Crop, size: int, limit_bytes: int) ->
     """Every training image as (N, size, size, 3), if they fit and each has only one possible crop."""
     _check_size(split, crop, size)
     no_margin = size == split.resize and (split.rows["height"] == split.rows["width"]).all()
-    if len(split) * size * size * 3 > limit_bytes or not (
-        crop == "center" or (crop == "random" and no_margin)
-    ):
+    if len(split) * size * size * 3 > limit_bytes or not (crop == "center" or (crop == "random" and no_margin)):
         return None
     images = np.empty((len(split), size, size, 3), np.uint8)
     for index in range(len(split)):
-        images[index] = center_crop(split.image(index), size, ())
+        images[index] = center_crop(split.stored(index), split.resize, size, ())
     return images
 
 
@@ -90,9 +93,13 @@ def _check_size(split: Split, crop: Crop, size: int) -> None:
         raise UserError(f"--input.resize is {split.resize}, but must be at least the crop's {size} pixels.")
 
 
-def _batches(
-    plan: Callable[[int], Plan], steps: range, count: int, size: int, workers: int | None
-) -> Batches:
+def _aligned(shape: tuple[int, ...]) -> np.ndarray:
+    """An empty uint8 array at a multiple of 64 bytes, which a CPU device takes over without a copy."""
+    memory = np.empty(math.prod(shape) + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][: math.prod(shape)].reshape(shape)
+
+
+def _batches(plan: Callable[[int], Plan], steps: range, count: int, size: int, workers: int | None) -> Batches:
     """Grain's threads fill each batch in place, a piece each, so memory does not grow with their number."""
     import grain  # late: it takes a second
 
@@ -103,7 +110,7 @@ def _batches(
 
     def fill(task: int) -> np.ndarray:
         batch, piece = divmod(task, pieces)
-        images = filling.setdefault(batch, np.empty((count, size, size, 3), np.uint8))
+        images = filling.setdefault(batch, _aligned((count, size, size, 3)))
         labels, image = plan(steps[batch])
         for row in range(piece * count // pieces, (piece + 1) * count // pieces):
             images[row] = image(row)

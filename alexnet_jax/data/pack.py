@@ -7,6 +7,7 @@ NAME.records (the images end to end), NAME.index (a `ROW` for each) and NAME.nam
 import json
 import os
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -18,12 +19,11 @@ import simplejpeg
 import xxhash
 from PIL import Image
 
-from alexnet_jax.data.images import fit
+from alexnet_jax.data.images import evaluation_view
 from alexnet_jax.errors import UserError
 
 FORMAT = 1
 MANIFEST = "pack.json"
-MAX_ASPECT = 4  # a training image keeps its shape up to this, and a longer one loses its ends
 ROW = np.dtype(
     [
         ("offset", "<u8"),
@@ -117,19 +117,16 @@ class Split:
             return simplejpeg.decode_jpeg(record, fastdct=True, fastupsample=True)
         return np.frombuffer(record, np.uint8).reshape(height, width, 3)
 
-    def image(self, index: int, aspect: int = MAX_ASPECT) -> np.ndarray:
-        """An image with its short side at `resize`, and its long side at most `aspect` times that."""
+    def view(self, index: int) -> np.ndarray:
         pixels = self.stored(index)
-        sides = pixels.shape[:2]
-        if min(sides) == self.resize and max(sides) <= aspect * self.resize:
-            return pixels
-        return np.asarray(fit(Image.fromarray(pixels), self.resize, aspect))
+        ready = pixels.shape[:2] == (self.resize, self.resize)
+        return pixels if ready else evaluation_view(Image.fromarray(pixels), self.resize)
 
-    def views(self, indices: Any) -> np.ndarray:
+    def views(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """uint8 (n, resize, resize, 3): the `evaluation_view` of each image."""
         views = np.empty((len(indices), self.resize, self.resize, 3), np.uint8)
         for view, index in zip(views, indices, strict=True):
-            view[...] = self.image(index, aspect=1)
+            view[...] = self.view(index)
         return views
 
 

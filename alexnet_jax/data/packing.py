@@ -15,11 +15,12 @@ import simplejpeg
 from alexnet_jax.console import progress
 from alexnet_jax.data.cores import cores
 from alexnet_jax.data.images import fit, read_image
-from alexnet_jax.data.pack import MAX_ASPECT, ROW, checksum
+from alexnet_jax.data.pack import ROW, checksum
 from alexnet_jax.data.sources.listing import Example, File
 from alexnet_jax.errors import UserError
 
 JPEG_QUALITY = 90
+MAX_ASPECT = 4  # a training image keeps its shape up to this, and a longer one loses its ends
 SMALL = 96 * 96  # pixels: up to here raw costs little, and JPEG's blocks would be a good part of the picture
 CHUNK_FILES, CHUNK_BYTES = 32, 2**23  # a thread's task
 
@@ -50,7 +51,8 @@ class Encoder:
             image = read_image(original, draft=max(self.resize + 1, 256) if lossy else 0)
         except (OSError, UserError):
             return Record()
-        whole = min(image.size) <= self.resize and max(image.size) <= self.aspect * self.resize
+        short, long = sorted(image.size)
+        whole = short <= self.resize and long <= min(self.aspect * self.resize, MAX_ASPECT * short)
         pixels = np.asarray(image if whole else fit(image, self.resize, self.aspect))
         height, width, _ = pixels.shape
         jpeg = self.encoding == "jpeg" or (self.encoding == "auto" and height * width > SMALL)

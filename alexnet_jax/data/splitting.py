@@ -34,9 +34,7 @@ def known_classes_only(listing: Listing) -> Listing:
     for name, examples in listing.items():
         if unknown := sorted({example.label for example in examples} - known):
             count = len(examples) - len(kept[name])
-            note(
-                f"Left out {count:,} {name} images of classes that have no training images: {some(unknown)}."
-            )
+            note(f"Left out {count:,} {name} images of classes that have no training images: {some(unknown)}.")
     return {name: examples for name, examples in kept.items() if examples}
 
 
@@ -47,8 +45,7 @@ def fractions(listing: Listing, rule: Rule) -> tuple[float, float]:
     test = 0.0 if "test" in listing else rule.test_fraction
     if val + test >= 1:
         raise UserError(
-            f"--input.val-fraction {val} and --input.test-fraction {test} leave nothing to train on. "
-            "Lower one."
+            f"--input.val-fraction {val} and --input.test-fraction {test} leave nothing to train on. Lower one."
         )
     return val, test
 

@@ -50,9 +50,7 @@ def _inside(name: str, archive: str) -> str | None:
     """A member's tidy name, or None for junk."""
     name = posixpath.normpath(name.replace("\\", "/"))
     if re.match(r"/|\.\.(/|$)|[A-Za-z]:/", name):
-        raise UserError(
-            f"{archive} holds {name}, a path that leaves its folder. Make it with relative paths."
-        )
+        raise UserError(f"{archive} holds {name}, a path that leaves its folder. Make it with relative paths.")
     return None if any(map(is_junk, name.split("/"))) else name
 
 
@@ -70,9 +68,7 @@ def _zip_files(source: IO[bytes], archive: str) -> Iterator[File]:
     members = {_inside(m.filename, archive): m for m in zipped.infolist() if m.filename[-1:] not in "/\\"}
     for name, member in members.items():
         if member.flag_bits & 1 or member.compress_type not in ZIP_METHODS:
-            raise UserError(
-                f"{archive} has a password or an unusual compression. Unpack it, and give the folder."
-            )
+            raise UserError(f"{archive} has a password or an unusual compression. Unpack it, and give the folder.")
         if name:
             picture = is_picture(name, partial(zipped.open, member))
             yield File(name, partial(read, member), member.file_size, picture)

@@ -36,9 +36,7 @@ def cifar(files: list[File]) -> Listing:
                 for i, (image, name) in enumerate(zip(images, names, strict=True))
             ]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"{file.name} is damaged, or is not a batch of CIFAR-10. Fetch it again."
-            ) from error
+            raise UserError(f"{file.name} is damaged, or is not a batch of CIFAR-10. Fetch it again.") from error
         listing.setdefault("test" if batch == "test_batch" else "train", []).extend(examples)
     return {split: examples for split, examples in listing.items() if examples}
 

@@ -52,9 +52,7 @@ def _are_splits(folders: dict[str, list[File]], depth: int) -> bool:
     """Whether these folders are splits. They may be classes: a train is also a vehicle."""
     named = [name for name in folders if name.lower() in SPLIT_NAMES]
     nested = [name for name in named if all(f.name.count("/") > depth + 1 for f in folders[name])]
-    if len(named) == len(folders) or (
-        len(named) > 1 and any(_by_folder(folders[n], depth + 1) for n in named)
-    ):
+    if len(named) == len(folders) or (len(named) > 1 and any(_by_folder(folders[n], depth + 1) for n in named)):
         return bool(named)
     if nested:
         raise UserError(

@@ -66,12 +66,9 @@ def _ground_truth(named: dict[str, File], val: list[File]) -> dict[str, str]:
         wnids = {int(synset[0].item()): str(synset[1].item()) for synset in synsets}
         labels = [wnids[int(number)] for number in named[TRUTH].read().split()]
     except Exception as error:  # a damaged MATLAB file may raise anything
-        raise UserError(
-            f"ImageNet's devkit is damaged ({type(error).__name__}). Fetch {DEVKIT} again."
-        ) from error
+        raise UserError(f"ImageNet's devkit is damaged ({type(error).__name__}). Fetch {DEVKIT} again.") from error
     if len(labels) != len(val):
         raise UserError(
-            f"The devkit labels {len(labels):,} validation images, but there are {len(val):,}. "
-            f"Fetch {VAL} again."
+            f"The devkit labels {len(labels):,} validation images, but there are {len(val):,}. Fetch {VAL} again."
         )
     return dict(zip(sorted(file.base.rpartition(".")[0] for file in val), labels, strict=True))

@@ -99,12 +99,8 @@ def _opened(files: list[File], alone: str | None) -> list[File]:
     if len(archives) == 1:
         return others + archive_files(archives[0])
     if not all(stem.lower() in SPLIT_NAMES for stem in stems):
-        raise UserError(
-            f"There are several archives here: {some(f.name for f in archives)}. Give one of them."
-        )
-    return others + [
-        file for a, stem in zip(archives, stems, strict=True) for file in archive_files(a, f"{stem}/")
-    ]
+        raise UserError(f"There are several archives here: {some(f.name for f in archives)}. Give one of them.")
+    return others + [file for a, stem in zip(archives, stems, strict=True) for file in archive_files(a, f"{stem}/")]
 
 
 def _tables_or_folders(files: list[File], table_given: bool) -> Listing:

@@ -52,9 +52,7 @@ def from_tables(files: list[File], *, headed: bool) -> Listing:
         except NoLabels as refusal:
             refusals.append(refusal)
     if not entries or (headed and len(entries) < len(pictures) / 2):
-        raise (
-            refusals[0] if refusals else NoLabels(f"{some(used)} labels too few of the pictures. Fill it in.")
-        )
+        raise (refusals[0] if refusals else NoLabels(f"{some(used)} labels too few of the pictures. Fill it in."))
     _check_spelling(list(entries.values()))
 
     note(f"Labels come from {some(used)}.")
@@ -105,9 +103,7 @@ def _entries(table: File, index: Index, headed: bool) -> Iterator[Entry]:
         split = table_split if splits is None else SPLIT_NAMES.get(_cell(row, splits).lower())
         found = _nearest(_candidates(name, index), table, split)
         if len(found) > 1:
-            raise UserError(
-                f"{place}: {name} could be any of {some(f.name for f in found)}. Give its folder too."
-            )
+            raise UserError(f"{place}: {name} could be any of {some(f.name for f in found)}. Give its folder too.")
         if found and any(row[width:]):
             raise UserError(f"{place} has more cells than the first row. Quote labels that have commas.")
         if found or label in classes:
@@ -122,9 +118,7 @@ def _parse(table: File, index: Index) -> tuple[Rows, int]:
     text = charset_normalizer.from_bytes(table.read(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     readings = []
     for separator in ",;\t|":
-        reader = csv.reader(
-            io.StringIO(str(text or ""), newline=""), delimiter=separator, skipinitialspace=True
-        )
+        reader = csv.reader(io.StringIO(str(text or ""), newline=""), delimiter=separator, skipinitialspace=True)
         try:
             rows = [(reader.line_num, [composed(cell.strip()) for cell in row]) for row in reader]
         except csv.Error:
