@@ -33,9 +33,7 @@ def server(downloads):
             self.send_response(404 if self.path == "/missing" else 200)
             self.send_header("Content-Length", str(len(BODY)))
             self.end_headers()
-            self.wfile.write(
-                {"/cut": BODY[:999], "/altered": BODY[::-1], "/missing": b""}.get(self.path, BODY)
-            )
+            self.wfile.write({"/cut": BODY[:999], "/altered": BODY[::-1], "/missing": b""}.get(self.path, BODY))
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"

@@ -78,9 +78,7 @@ def autocontrast(image: Array, level: Array) -> Array:
 
 def equalize(image: Array, level: Array) -> Array:
     """Flatten each channel's histogram."""
-    counts = (
-        jnp.zeros(256 * 3, jnp.int32).at[_entries(image)].add(1, mode="promise_in_bounds").reshape(256, 3)
-    )
+    counts = jnp.zeros(256 * 3, jnp.int32).at[_entries(image)].add(1, mode="promise_in_bounds").reshape(256, 3)
     below = jnp.cumsum(counts, axis=0) - counts
     step = jnp.where(counts > 0, below, 0).max(0) // 255  # the brightest value's own pixels do not count
     return _look_up(image, jnp.where(step > 0, (below + step // 2) // step, jnp.arange(256)[:, None]))

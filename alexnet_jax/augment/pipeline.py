@@ -17,9 +17,7 @@ def augment(images: jax.Array, keys: jax.Array, config: Augment, pca: np.ndarray
     """
     flip, shift, policy, turn, colour = jax.vmap(lambda key: jax.random.split(key, 5), out_axes=1)(keys)
     if config.flip:
-        images = jnp.where(
-            jax.vmap(jax.random.bernoulli)(flip)[:, None, None, None], images[:, :, ::-1], images
-        )
+        images = jnp.where(jax.vmap(jax.random.bernoulli)(flip)[:, None, None, None], images[:, :, ::-1], images)
     if config.translate:
         images = jax.vmap(lambda image, key: _translate(image, key, config.translate))(images, shift)
     if config.policy != "none":

@@ -22,9 +22,7 @@ from alexnet_jax.augment.operations import (
     translate_y,
 )
 
-type Step = tuple[
-    Callable[[jax.Array, jax.Array], jax.Array], float, int
-]  # operation, chance, magnitude to 9
+type Step = tuple[Callable[[jax.Array, jax.Array], jax.Array], float, int]  # operation, chance, magnitude to 9
 type Policy = tuple[tuple[Step, Step], ...]
 
 POLICIES: dict[str, Policy] = {

@@ -65,15 +65,11 @@ def _read(path: Path) -> Trained:
     elif opening.startswith((b"PK", b"\x80")):
         tensors, metadata = read_pth(path), {}
     else:
-        raise Unusable(
-            "it is not a .pth or .safetensors file. Give one of those, a run folder, or torchvision"
-        )
+        raise Unusable("it is not a .pth or .safetensors file. Give one of those, a run folder, or torchvision")
 
     if VERSION_KEY not in metadata:
         network, params = from_state_dict(tensors)
-        if spoilt := [
-            name for name in params if not all(np.isfinite(x).all() for x in params[name].values())
-        ]:
+        if spoilt := [name for name in params if not all(np.isfinite(x).all() for x in params[name].values())]:
             raise Unusable(f"{spoilt[0]} has weights that are not finite. Give an earlier checkpoint")
         return Trained(network, params, {}, (), TORCHVISION_PREPROCESSING)
     network, classes, preprocessing = interpret(metadata)
@@ -86,9 +82,7 @@ def _read(path: Path) -> Trained:
 
 
 def _from_native(network: Network, tensors: dict[str, Any]) -> tuple[Tree, Tree]:
-    shapes = {
-        f"params/{row.name}/{key}": shape for row in network.rows for key, shape in row.parameters.items()
-    }
+    shapes = {f"params/{row.name}/{key}": shape for row in network.rows for key, shape in row.parameters.items()}
     for row in network.rows:
         if isinstance(row.layer, BatchNorm):
             shapes |= {f"stats/{row.name}/{key}": row.output[-1:] for key in ("mean", "var")}
@@ -113,9 +107,7 @@ def _to_native(trained: Trained) -> dict[str, np.ndarray]:
 
 def _write_tensors(trained: Trained, path: Path, layout: str) -> None:
     def save(scratch: Path) -> None:
-        tensors = (
-            _to_native(trained) if layout == "native" else to_state_dict(trained.network, trained.params)
-        )
+        tensors = _to_native(trained) if layout == "native" else to_state_dict(trained.network, trained.params)
         write_safetensors(scratch, tensors, describe(trained) | {"layout": layout})
 
     _write(trained, path, save)
@@ -123,13 +115,9 @@ def _write_tensors(trained: Trained, path: Path, layout: str) -> None:
 
 def _write(trained: Trained, path: Path, save: Callable[[Path], object]) -> None:
     if CLASSIFIER not in trained.params:
-        raise UserError(
-            "This model has only convolutions. Train a head on it with --init, and export that run."
-        )
+        raise UserError("This model has only convolutions. Train a head on it with --init, and export that run.")
     try:
         with atomic(path) as scratch:
             save(scratch)
     except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror}. Give a place that exists and has room."
-        ) from error
+        raise UserError(f"Cannot write {path}: {error.strerror}. Give a place that exists and has room.") from error

@@ -73,9 +73,7 @@ def test_a_policy_applies_its_steps_in_order_with_their_chances_and_either_sign(
         ((operations.posterize, 0.5, 9), (operations.invert, 0.0, 0)),
     )
     images, keys = jnp.full((4000, 1, 1, 3), 103, jnp.uint8), jax.random.split(jax.random.key(0), 4000)
-    values, counts = np.unique(
-        jax.jit(auto_augment, static_argnums=2)(images, keys, policy), return_counts=True
-    )
+    values, counts = np.unique(jax.jit(auto_augment, static_argnums=2)(images, keys, policy), return_counts=True)
     expected = {51: 3 / 16, 154: 3 / 16, 255 - 51: 1 / 16, 255 - 154: 1 / 16, 96: 1 / 4, 103: 1 / 4}
     assert dict(zip(values, counts / counts.sum(), strict=True)) == pytest.approx(expected, abs=0.02)
 

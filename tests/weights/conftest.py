@@ -18,9 +18,7 @@ def run_torch():
         pytest.skip("TORCH_PYTHON is not set")
     python = Path(os.environ["TORCH_PYTHON"]).absolute()
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONDONTWRITEBYTECODE": "1"}
-    return lambda script, folder: subprocess.run(
-        [python, "-c", script], cwd=folder, env=environment, check=True
-    )
+    return lambda script, folder: subprocess.run([python, "-c", script], cwd=folder, env=environment, check=True)
 
 
 @pytest.fixture(scope="session")
@@ -34,9 +32,7 @@ def narrow():
         def draw(key, shape):
             if key == "kernel":
                 return random.normal(0, (2 / np.prod(shape[:-1])) ** 0.5, shape).astype(np.float32)
-            return random.uniform(*((0.5, 2) if key in ("scale", "var") else (-1, 1)), shape).astype(
-                np.float32
-            )
+            return random.uniform(*((0.5, 2) if key in ("scale", "var") else (-1, 1)), shape).astype(np.float32)
 
         rows = [row for row in network.rows if row.parameters]
         params = {row.name: {key: draw(key, shape) for key, shape in row.parameters.items()} for row in rows}
@@ -45,9 +41,7 @@ def narrow():
             for row in rows
             if isinstance(row.layer, BatchNorm)
         }
-        preprocessing = Preprocessing(
-            network.image_size + 4, network.image_size, (0.1, 0.2, 0.3), (0.4, 0.5, 0.6)
-        )
+        preprocessing = Preprocessing(network.image_size + 4, network.image_size, (0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
         return Trained(network, params, stats, ("crème brûlée", "n01440764", 'a "b"'), preprocessing)
 
     return make

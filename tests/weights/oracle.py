@@ -1,13 +1,13 @@
 """PyTorch's side of test_torchvision.py. It runs in PyTorch's process, in the folder that the two share."""
 
 import argparse
-import json
 from pathlib import Path
 
 import numpy as np
 import torch
 import torchvision
 from PIL import Image
+from safetensors.torch import load_file
 
 from tests.weights import examples
 
@@ -17,20 +17,8 @@ preprocess = torchvision.models.AlexNet_Weights.IMAGENET1K_V1.transforms()
 def alexnet(tensors):
     with torch.device("meta"):
         model = torchvision.models.alexnet(num_classes=len(tensors["classifier.6.bias"]), dropout=0)
-    model.load_state_dict({key: torch.tensor(x) for key, x in tensors.items()}, assign=True)
+    model.load_state_dict({key: torch.as_tensor(x) for key, x in tensors.items()}, assign=True)
     return model
-
-
-def read_safetensors(path):
-    """By the format's definition, since this environment need not have the library."""
-    data = Path(path).read_bytes()
-    start = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:start])
-    return {
-        key: np.frombuffer(data, "<f4", np.prod(x["shape"]), start + x["data_offsets"][0]).reshape(x["shape"])
-        for key, x in header.items()
-        if key != "__metadata__"
-    }
 
 
 @torch.no_grad()
@@ -72,9 +60,7 @@ def save_every_way(model):
 
 
 def losses(model):
-    optimizer = torch.optim.SGD(
-        model.parameters(), examples.RATE, examples.MOMENTUM, weight_decay=examples.DECAY
-    )
+    optimizer = torch.optim.SGD(model.parameters(), examples.RATE, examples.MOMENTUM, weight_decay=examples.DECAY)
     normalise = torchvision.transforms.Normalize(preprocess.mean, preprocess.std)
     for images, labels in examples.batches():
         logits = model(normalise(torch.tensor(images).permute(0, 3, 1, 2) / 255))
@@ -90,7 +76,7 @@ def main():
     save_every_way(model)
     results = {
         "imported": photo_logits(model),
-        "exported": photo_logits(alexnet(read_safetensors("ours.safetensors"))),
+        "exported": photo_logits(alexnet(load_file("ours.safetensors"))),
     }
     for side in (224, 227):
         results |= {f"{side}/{i}": x for i, x in enumerate(every_layer(model, side))}

@@ -145,9 +145,7 @@ def test_imported_weights_outlive_their_file_and_cannot_be_changed_under_a_devic
         trained.params["conv1"]["kernel"][:] = 0
 
 
-@pytest.mark.parametrize(
-    ("name", "complaint"), [("model.pth", "End it in"), ("nowhere/a.onnx", "Cannot write")]
-)
+@pytest.mark.parametrize(("name", "complaint"), [("model.pth", "End it in"), ("nowhere/a.onnx", "Cannot write")])
 def test_a_bad_destination_is_refused(tmp_path, narrow, name, complaint):
     with pytest.raises(UserError, match=complaint):
         write_weights(narrow(), tmp_path / name)

@@ -39,12 +39,8 @@ def assert_onnxruntime_agrees(trained, path, scale):
 @pytest.mark.parametrize("case", CASES)
 def test_onnxruntime_gives_our_logits(tmp_path, narrow, case):
     trained = narrow(**CASES[case])
-    scale = (
-        1 if "activation" in CASES[case] else 60
-    )  # LRN hardly acts on small values, nor tanh on large ones
-    metadata = (
-        assert_onnxruntime_agrees(trained, tmp_path / "model.onnx", scale).get_modelmeta().custom_metadata_map
-    )
+    scale = 1 if "activation" in CASES[case] else 60  # LRN hardly acts on small values, nor tanh on large ones
+    metadata = assert_onnxruntime_agrees(trained, tmp_path / "model.onnx", scale).get_modelmeta().custom_metadata_map
     assert tuple(json.loads(metadata["classes"])) == trained.classes
     assert json.loads(metadata["preprocessing"])["std"] == [0.4, 0.5, 0.6]
 

@@ -27,9 +27,7 @@ def test_tensors_of_every_type_and_stride_are_found_among_a_checkpoints_extras(n
 
 @containers
 def test_a_name_off_the_list_is_refused(tmp_path, name):
-    (tmp_path / name).write_bytes(
-        (SAVED / name).read_bytes().replace(b"argparse\nNamespace", b"subprocess\ngetcall")
-    )
+    (tmp_path / name).write_bytes((SAVED / name).read_bytes().replace(b"argparse\nNamespace", b"subprocess\ngetcall"))
     with pytest.raises(UserError, match=rf"{name}: it asks for 'subprocess.getcall'.*state_dict"):
         read_weights(tmp_path / name)
 

@@ -51,9 +51,7 @@ def pytorch(folder, run_torch, narrow):
         blotches = Image.fromarray(np.random.default_rng(i).integers(0, 256, (40, 50, 3), np.uint8))
         blotches.resize(size, Image.Resampling.NEAREST).save(folder / f"{i}.jpg")
     ours = narrow("torchvision", filters=None, units=None)
-    write_weights(
-        dataclasses.replace(ours, preprocessing=TORCHVISION_PREPROCESSING), folder / "ours.safetensors"
-    )
+    write_weights(dataclasses.replace(ours, preprocessing=TORCHVISION_PREPROCESSING), folder / "ours.safetensors")
     run_torch("from tests.weights.oracle import main; main()", folder)
     return dict(np.load(folder / "results.npz"))
 
@@ -68,9 +66,7 @@ def test_an_export_has_torchvisions_tensors_and_reads_back(folder, imported):
     named = dataclasses.replace(imported, network=network, classes=tuple("abcdefg"))
     write_weights(named, folder / "again.safetensors")
     tensors, theirs = (load_file(folder / f"{name}.safetensors") for name in ("again", "theirs"))
-    assert tensors.keys() == theirs.keys() and all(
-        np.array_equal(tensors[key], theirs[key]) for key in theirs
-    )
+    assert tensors.keys() == theirs.keys() and all(np.array_equal(tensors[key], theirs[key]) for key in theirs)
     back = read_weights(folder / "again.safetensors")
     assert dataclasses.replace(back, params={}) == dataclasses.replace(named, params={})
     assert jax.tree.all(jax.tree.map(np.array_equal, back.params, named.params))
@@ -82,15 +78,11 @@ def test_ten_sgd_steps_give_the_pinned_losses(imported, layout, devices):
     optimizer = Optimizer("sgd", examples.MOMENTUM, examples.DECAY, decay_biases=True)
     network = build_network(Model("torchvision", dropout=0.0), 7)
     step = make_step(network, layout, model=devices, backend=choose_backend(128), optimizer=optimizer)
-    step = dataclasses.replace(
-        step, preprocessing=TORCHVISION_PREPROCESSING, augmentation=Augment(flip=False)
-    )
+    step = dataclasses.replace(step, preprocessing=TORCHVISION_PREPROCESSING, augmentation=Augment(flip=False))
     state, losses = jax.tree.map(np.array, step.begin(Weights(imported.params, {}))), []
     for i, (images, labels) in enumerate(examples.batches()):
         controls = Controls(np.uint32(0), np.int32(i), np.float32(examples.RATE))
-        state, metrics = step.jitted(
-            state, images, labels.astype(np.int32), controls, np.zeros(devices, bool)
-        )
+        state, metrics = step.jitted(state, images, labels.astype(np.int32), controls, np.zeros(devices, bool))
         losses.append(float(metrics.loss))
     np.testing.assert_allclose(losses, LOSSES, rtol=0, atol=1e-3)
 
