@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,7 @@ from alexnet_jax.data.pack import (
 from alexnet_jax.data.packing import Encoder, check_room, write_split
 from alexnet_jax.data.sources.listing import Listing, Source, some
 from alexnet_jax.data.sources.locate import locate
-from alexnet_jax.data.splitting import Rule, fractions, hold_out, known_classes_only
+from alexnet_jax.data.splitting import SPLITS, Rule, fractions, hold_out, known_classes_only
 from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
 
@@ -97,7 +98,7 @@ def open_evaluation(
 
 def _as_pack(data: str) -> Path | None:
     folder = Path(data).expanduser().absolute()
-    return folder if any((folder / name).exists() for name in (MANIFEST, "train.records")) else None
+    return folder if any(os.path.exists(folder / f"{name}.records") for name in SPLITS) else None  # noqa: PTH110
 
 
 def _choose(split: str | None, names: list[str]) -> str:
@@ -200,11 +201,13 @@ def _open_training(folder: Path, resize: int) -> Dataset:
     manifest = read_manifest(folder)
     classes, colour = tuple(manifest["classes"]), manifest["colour"]
     splits = {name: _open(folder, manifest, name, resize) for name in manifest["splits"]}
-    train = splits["train"]
-    if not len(train) or len(train.skipped) > max(5, (len(train) + len(train.skipped)) / 100):
+    training = [splits[name] for name in ("train", *manifest["splitting"]["held_out"])]
+    skipped = [name for split in training for name in split.skipped]
+    total = sum(map(len, training)) + len(skipped)
+    if not len(splits["train"]) or len(skipped) > max(5, total / 100):
         raise UserError(
-            f"{len(train.skipped):,} of {len(train) + len(train.skipped):,} training images cannot be read, "
-            f"which is too many to skip: {some(train.skipped, 10)}. Mend or remove them."
+            f"{len(skipped):,} of {total:,} training images cannot be read, "
+            f"which is too many to skip: {some(skipped, 10)}. Mend or remove them."
         )
     fingerprint = xxhash.xxh3_128(ascii(classes).encode())
     for name, split in sorted(splits.items()):

@@ -1,6 +1,9 @@
 """Batches. A training batch is a function of the seed and the step, so the loader has no state to save."""
 
 import math
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import lru_cache
@@ -93,10 +96,15 @@ def _check_size(split: Split, crop: Crop, size: int) -> None:
         raise UserError(f"--input.resize is {split.resize}, but must be at least the crop's {size} pixels.")
 
 
-def _aligned(shape: tuple[int, ...]) -> np.ndarray:
-    """An empty uint8 array at a multiple of 64 bytes, which a CPU device takes over without a copy."""
-    memory = np.empty(math.prod(shape) + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][: math.prod(shape)].reshape(shape)
+def _empty(shape: tuple[int, ...], spare: deque[np.ndarray]) -> np.ndarray:
+    """A uint8 array at a multiple of 64 bytes, which a CPU device takes over without a copy.
+
+    Its memory joins `spare` once nothing refers to it, because new pages cost as much as filling them does.
+    """
+    memory = spare.pop() if spare else np.empty(math.prod(shape) + 64, np.uint8)
+    owner = np.frombuffer(memory.data, np.uint8, math.prod(shape), offset=-memory.ctypes.data % 64)
+    weakref.finalize(owner, spare.append, memory)  # every view of it holds on to the owner
+    return owner.reshape(shape)
 
 
 def _batches(plan: Callable[[int], Plan], steps: range, count: int, size: int, workers: int | None) -> Batches:
@@ -107,10 +115,15 @@ def _batches(plan: Callable[[int], Plan], steps: range, count: int, size: int, w
     piece_rows = max(1, PIECE_BYTES // (size * size * 3))
     pieces = max(1, -(-count // piece_rows))
     filling: dict[int, np.ndarray] = {}
+    spare: deque[np.ndarray] = deque(maxlen=4)
+    lock = threading.Lock()
 
     def fill(task: int) -> np.ndarray:
         batch, piece = divmod(task, pieces)
-        images = filling.setdefault(batch, _aligned((count, size, size, 3)))
+        with lock:
+            if batch not in filling:
+                filling[batch] = _empty((count, size, size, 3), spare)
+            images = filling[batch]
         labels, image = plan(steps[batch])
         for row in range(piece * count // pieces, (piece + 1) * count // pieces):
             images[row] = image(row)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -131,18 +131,20 @@ def _sound_part(records: Path, index: Path) -> tuple[int, int]:
     return len(rows), end
 
 
-def _encoded(files: Iterable[File], encode: Callable[..., Record]) -> Iterator[list[Record]]:
+def _encoded(files: Iterable[File], encode: Encoder) -> Iterator[list[Record]]:
     """The files' records in order, a chunk at a time. Pillow and simplejpeg work outside the GIL."""
     threads = cores()
+    ahead = 2 * threads
     pending: deque[Future[list[Record]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         try:
             for chunk in _chunks(files):
                 pending.append(pool.submit(list, map(encode, chunk)))
-                if len(pending) > 2 * threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+                while len(pending) > ahead:
+                    yield (records := pending.popleft().result())
+                    # Thumbnails are all Python, and go twice as fast when no threads compete for the GIL.
+                    ahead = 0 if all(r.whole and r.height * r.width <= SMALL for r in records) else 2 * threads
+            yield from (future.result() for future in pending)
         finally:
             pool.shutdown(cancel_futures=True)
 

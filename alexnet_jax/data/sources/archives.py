@@ -20,9 +20,10 @@ from alexnet_jax.errors import UserError
 
 ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.gz|\.bz2|\.xz)?)$", re.IGNORECASE)
 CLASS_TAR = re.compile(r"(^|/)n\d{8}\.tar$")  # ImageNet's training archive holds one for each class
-MEMBER_LIMIT = 2**30  # bytes: a larger member counts as unreadable, and is not read to find out
+MEMBER_LIMIT = 2**28  # bytes: a larger member counts as unreadable, and is not read to find out
 ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
+ABSURD = (MemoryError, OverflowError, RecursionError, NotImplementedError)  # what a false header leads to
 
 
 def archive_files(archive: File, prefix: str = "") -> list[File]:
@@ -39,8 +40,8 @@ def archive_files(archive: File, prefix: str = "") -> list[File]:
 def _explained(archive: str) -> Iterator[None]:
     try:
         yield
-    except (*DAMAGE, NotImplementedError) as error:
-        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(":")
+    except DAMAGE + ABSURD as error:
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(":") or "it is damaged"
         raise UserError(
             f"Cannot read {archive} as a zip or a tar ({reason}). If it is cut short, fetch it again."
         ) from error
@@ -61,7 +62,7 @@ def _zip_files(source: IO[bytes], archive: str) -> Iterator[File]:
         zipped = zipfile.ZipFile(source)
 
     def read(member: zipfile.ZipInfo) -> bytes:
-        with suppress(*DAMAGE), zipped.open(member) as file:  # members are damaged one at a time
+        with suppress(*DAMAGE, *ABSURD), zipped.open(member) as file:  # members are damaged one at a time
             return file.read(member.file_size) if member.file_size <= MEMBER_LIMIT else b""
         return b""
 
@@ -90,6 +91,8 @@ def _places(tar: tarfile.TarFile, archive: str, nested: bool = False) -> dict[st
     """Each file's offset and size, and whether it is a picture. Links are followed within the archive."""
     places, links = {}, {}
     for member in tar:
+        if member.size < 0:  # tarfile would go round in circles
+            raise ValueError("a header is damaged")
         if not (name := _inside(member.name, archive)):
             continue
         if member.isfile() and CLASS_TAR.search(name) and not nested:
@@ -109,6 +112,8 @@ def _places(tar: tarfile.TarFile, archive: str, nested: bool = False) -> dict[st
     tar.fileobj.seek(tar.offset)
     if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise EOFError("it ends early")
+    while tar.fileobj.read(2**20):  # gzip checks its checksum at the very end
+        pass
 
     linked = {}
     for name, target in links.items():

@@ -8,8 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import charset_normalizer
-
 from alexnet_jax.console import note
 from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Listing, composed, some
 from alexnet_jax.errors import UserError
@@ -98,6 +96,8 @@ def _entries(table: File, index: Index, headed: bool) -> Iterator[Entry]:
         place, name, label = f"{table.name} line {line}", _cell(row, names), _cell(row, labels)
         if not (name and label) or row == head:
             continue
+        if "\N{REPLACEMENT CHARACTER}" in name + label and label in classes:
+            raise UserError(f"{place} is not in UTF-8, so its accents are unclear. Save the file as CSV UTF-8.")
         if splits is not None and _cell(row, splits).lower() not in SPLIT_NAMES and label in classes:
             raise UserError(f"{place} has the split {_cell(row, splits)!r}. Make it train, val or test.")
         split = table_split if splits is None else SPLIT_NAMES.get(_cell(row, splits).lower())
@@ -105,7 +105,7 @@ def _entries(table: File, index: Index, headed: bool) -> Iterator[Entry]:
         if len(found) > 1:
             raise UserError(f"{place}: {name} could be any of {some(f.name for f in found)}. Give its folder too.")
         if found and any(row[width:]):
-            raise UserError(f"{place} has more cells than the first row. Quote labels that have commas.")
+            raise UserError(f"{place} has more cells than the first row. Quote labels with commas.")
         if found or label in classes:
             file = found[0] if found else File(name, bytes)  # a missing picture counts as an unreadable one
             yield Entry(place, file, label, split or _split_among(file.name.split("/")[:-1]) or "train")
@@ -115,10 +115,10 @@ def _entries(table: File, index: Index, headed: bool) -> Iterator[Entry]:
 
 def _parse(table: File, index: Index) -> tuple[Rows, int]:
     """The rows, and the column of file names. The right separator is the one that brings out most pictures."""
-    text = charset_normalizer.from_bytes(table.read(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    text = table.read().decode("utf-8-sig", errors="replace")  # other encodings matter only in cells we use
     readings = []
     for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(str(text or ""), newline=""), delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
         try:
             rows = [(reader.line_num, [composed(cell.strip()) for cell in row]) for row in reader]
         except csv.Error:

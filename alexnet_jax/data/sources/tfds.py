@@ -29,12 +29,12 @@ def _first_line(error: Exception) -> str:
 
 def prepared_folder(name: str) -> Path:
     """Where a set lies under TFDS_DATA_DIR, once TFDS has fetched and prepared it if need be."""
-    tfds = _tfds()
+    tfds, root = _tfds(), os.environ.get("TFDS_DATA_DIR")  # TFDS itself looks only when it is imported
     try:
         try:
-            return Path(tfds.core.read_only_builder.builder_from_files(name).data_dir)
+            return Path(tfds.core.read_only_builder.builder_from_files(name, data_dir=root).data_dir)
         except tfds.core.DatasetNotFoundError:
-            builder = tfds.builder(name, file_format="array_record")
+            builder = tfds.builder(name, data_dir=root, file_format="array_record")
         if builder.name == "imagenet2012":
             raise UserError(
                 f"tfds:{name} is not prepared in {builder.data_dir_root}, and preparing it needs TensorFlow. "
@@ -113,9 +113,10 @@ def _explained(folder: Path) -> Iterator[None]:
         raise
     except Exception as error:  # protobuf, ArrayRecord and TFDS each have their own
         shards = "TFRecord" if any(folder.glob("*.tfrecord*")) else "ArrayRecord"
+        name = folder.parent.name
         raise UserError(
             f"Cannot read the {shards} set in {folder} ({_first_line(error)}). Move it away, "
-            "and prepare it again with `tfds build NAME --file_format=array_record`."
+            f"and prepare it again with `tfds build {name} --file_format=array_record`."
         ) from error
 
 
