@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 type Log = list[dict[str, Any]]  # the rows of one metrics.jsonl
 type Arm = Sequence[Log]  # runs that differ only in their seed
@@ -16,7 +16,6 @@ type Arm = Sequence[Log]  # runs that differ only in their seed
 COLOURS = ("#2563a8", "#d9730d", "#1f8a70", "#b5446e", "#7a5cc4", "#8a6d1d", "#3aa6c9", "#555b66")
 INK, RULE = "#5c6370", "#e6e4df"
 MOST_POINTS = 300
-FORMATS = {"top1": "{x:.0%}", "images_per_second": "{x:,g}"}
 
 
 def colour(index: int) -> str:
@@ -48,16 +47,20 @@ def draw(axes: Axes, arms: Sequence[Arm], keys: Sequence[str], against: str = "e
             if not times.size:
                 continue
             marker = "o" if len(times) <= 12 else ""
-            axes.plot(times, values.mean(0), color=colour(index), ls=dashes, lw=1.5, marker=marker, ms=3)
+            axes.plot(times, values.mean(0), color=colour(index), ls=dashes, marker=marker, ms=3, clip_on=False)
             if len(values) > 1:
                 axes.fill_between(times, values.min(0), values.max(0), color=colour(index), alpha=0.18, lw=0)
     axes.set_xlim(left=0)
-    if keys[0] != "top1":
+    if keys[0] == "top1":  # a few points of accuracy are not blown up to fill the plot
+        low, high = axes.dataLim.intervaly.clip(0, 1) if axes.lines else (0, 1)
+        axes.set_ylim(max(low - 0.03, 0), min(high + 0.03, 1))
+    else:
         axes.set_ylim(0, 1.06 * axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1)
+    axes.xaxis.set_major_formatter("{x:,.10g}")
     axes.set_xlabel(against, color=INK, size=9, labelpad=2)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=against == "step"))
     axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(FORMATS.get(keys[0], "{x:g}"))
+    axes.yaxis.set_major_formatter(PercentFormatter(1) if keys[0] == "top1" else "{x:,g}")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(INK)
     axes.tick_params(length=0, labelsize=9, labelcolor=INK)
@@ -68,7 +71,7 @@ def draw(axes: Axes, arms: Sequence[Arm], keys: Sequence[str], against: str = "e
 def chart(logs: Sequence[Log], keys: Sequence[str], against: str) -> str:
     """One <svg>. It holds no name of the user's: titles and legends are the page's own text."""
     figure = Figure(figsize=(4.4, 2.3))
-    draw(figure.add_axes((0.125, 0.16, 0.855, 0.8)), [[log] for log in logs], keys, against)
+    draw(figure.add_axes((0.125, 0.16, 0.845, 0.8)), [[log] for log in logs], keys, against)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": keys[0]}), io.StringIO() as file:
         figure.savefig(
             file,

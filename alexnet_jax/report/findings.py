@@ -11,7 +11,7 @@ from PIL import Image
 from alexnet_jax.inference.scores import top_classes
 from alexnet_jax.report.probe import Sample
 
-CARDS, QUERIES, NEIGHBOURS, PAIRS = 12, 6, 6, 15
+CARDS, QUERIES, NEIGHBOURS, PAIRS = 12, 5, 6, 15
 THUMBNAIL = 160  # pixels
 
 type Confusions = Counter[tuple[int, int]]  # images, by true and predicted class
@@ -49,17 +49,13 @@ def filters(kernel: np.ndarray) -> list[str]:
 
 
 def units(samples: list[Sample]) -> list[Units]:
-    layers = {
-        name: np.concatenate([sample.activity[name] for sample in samples]) for name in samples[0].activity
-    }
+    layers = {name: np.concatenate([sample.activity[name] for sample in samples]) for name in samples[0].activity}
     return [Units(name, x.shape[1], int((~x.any(0)).sum()), float(x.mean())) for name, x in layers.items()]
 
 
 def picture(sample: Sample, row: int) -> Picture:
     top = [(int(i), float(sample.chances[row, i])) for i in top_classes(sample.chances[[row]])[0]]
-    return Picture(
-        data_uri(sample.pixels(row)), sample.split.name(sample.indices[row]), int(sample.labels[row]), top
-    )
+    return Picture(data_uri(sample.pixels(row)), sample.split.name(sample.indices[row]), int(sample.labels[row]), top)
 
 
 def examples(held: Sample) -> list[Picture]:
@@ -76,10 +72,8 @@ def mistakes(held: Sample) -> list[Picture]:
 def neighbours(held: Sample, train: Sample) -> list[list[Picture]]:
     """Rows of a held-out image and the training images nearest it. Each class gets one before any gets two."""
     firsts = np.unique(held.labels, return_index=True)[1]
-    queries = np.argsort(~np.isin(np.arange(len(held)), firsts), kind="stable")[:QUERIES]
-    nearest = [
-        np.square(train.features - held.features[query]).sum(1).argsort()[:NEIGHBOURS] for query in queries
-    ]
+    queries = np.argsort(~np.isin(np.arange(len(held)), firsts), kind="stable")[:QUERIES].tolist()
+    nearest = [np.square(train.features - held.features[query]).sum(1).argsort()[:NEIGHBOURS] for query in queries]
     return [
         [picture(held, query), *(picture(train, row) for row in rows)]
         for query, rows in zip(queries, nearest, strict=True)
@@ -98,6 +92,4 @@ def class_sizes(counts: Confusions) -> Counter[int]:
 
 
 def confused_pairs(counts: Confusions) -> list[tuple[int, int, int]]:
-    return [(true, predicted, n) for (true, predicted), n in counts.most_common() if true != predicted][
-        :PAIRS
-    ]
+    return [(true, predicted, n) for (true, predicted), n in counts.most_common() if true != predicted][:PAIRS]

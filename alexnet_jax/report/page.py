@@ -46,12 +46,11 @@ def write_report(folders: Sequence[Path], data: str | Dataset | None = None) -> 
     runs, path = read_runs(folders), folders[0] / REPORT
     earlier = path.read_text("utf-8", "replace") if path.is_file() else ""
     if path.exists() and SIGNATURE not in earlier[:500]:
-        raise UserError(
-            f"{path} was not written by alexnet, so it is left as it is. Move it to get a report."
-        )
+        raise UserError(f"{path} was not written by alexnet, so it is left as it is. Move it to get a report.")
+    dataset = _open_data(runs[0], data)
     with ThreadPoolExecutor(1) as pool:  # XLA compiles and runs without the GIL
         curves = pool.submit(_curves, runs)
-        model = _model_sections(runs[0], data, earlier)
+        model = _model_sections(runs[0], dataset, earlier)
     page = TEMPLATES.get_template("page.html").render(
         signature=SIGNATURE, runs=runs, model=model, **curves.result(), **_settings(runs)
     )
@@ -59,9 +58,7 @@ def write_report(folders: Sequence[Path], data: str | Dataset | None = None) -> 
         with atomic(path) as scratch:
             scratch.write_text(page, "utf-8")
     except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror}. Copy the run to a place that has room."
-        ) from error
+        raise UserError(f"Cannot write {path}: {error.strerror}. Copy the run to a place that has room.") from error
     return path
 
 
@@ -69,7 +66,7 @@ def _curves(runs: list[Run]) -> dict[str, Any]:
     from alexnet_jax.report.curves import chart, colour  # matplotlib's import is most of the time
 
     against = "epoch" if any(run.last("epoch") >= 1 for run in runs) else "step"
-    top5 = any(len(run.record.classes) > 5 for run in runs)
+    top5 = all(len(run.record.classes) > 5 for run in runs)
     wanted = {
         "Loss": {"loss": "training", "eval_loss": "held out"},
         "Held-out accuracy": {"top1": "top-1"} | ({"top5": "top-5"} if top5 else {}),
@@ -86,9 +83,7 @@ def _curves(runs: list[Run]) -> dict[str, Any]:
 
 def _settings(runs: list[Run]) -> dict[str, Any]:
     configs, defaults = [flatten(run.record.config) for run in runs], flatten(Config())
-    varied = [
-        k for k in configs[0] if k not in ("name", "out") and any(c.get(k) != configs[0][k] for c in configs)
-    ]
+    varied = [k for k in configs[0] if k not in ("name", "out") and any(c.get(k) != configs[0][k] for c in configs)]
     return {
         "settings": configs[0],
         "chosen": {key: value for key, value in configs[0].items() if value != defaults.get(key)},
@@ -96,27 +91,22 @@ def _settings(runs: list[Run]) -> dict[str, Any]:
     }
 
 
-def _model_sections(run: Run, data: str | Dataset | None, earlier: str) -> Markup:
+def _model_sections(run: Run, dataset: Dataset | None, earlier: str) -> Markup:
     """All that rests on the weights. If the data is gone, an earlier page on the same weights stands in."""
     try:
         trained = read_model(run.folder)
     except UserError as error:
         return Markup("<p class=absent>{}</p>").format(printable(str(error)))
     stamp = xxhash.xxh3_64_hexdigest(trained.params[CLASSIFIER]["kernel"].tobytes())
-    dataset, synthetic = _open_data(run, data), run.record.config.data == "synthetic"
     if not dataset and (kept := re.search(f"<!-- {stamp} -->.*<!-- {stamp} -->", earlier, re.DOTALL)):
         note("The figures that need images are kept from the earlier report.")
         return Markup(kept[0])
 
-    split = next(
-        (name for name in ("val", "test") if name in (dataset.splits if dataset else run.scores)), ""
-    )
-    train, held = (
-        probe(trained, dataset.splits["train"], dataset.splits.get(split)) if dataset else (None, None)
-    )
+    split = next((name for name in ("val", "test") if name in (dataset.splits if dataset else run.scores)), "")
+    train, held = probe(trained, dataset.splits["train"], dataset.splits.get(split)) if dataset else (None, None)
     sections = TEMPLATES.get_template("model.html").render(
         findings=findings,
-        synthetic=synthetic,
+        synthetic=run.record.config.data == "synthetic",
         names=[display_name(name) for name in run.record.classes],
         kernel=trained.params["conv1"]["kernel"],
         saturated=SATURATED if Tanh() in trained.network.trunk else None,

@@ -45,9 +45,7 @@ class Run:
         pack_dir = config.pack_dir if Path(config.pack_dir or "").expanduser().is_dir() else None
         dataset = open_dataset(data, config.input, resize=self.record.preprocessing.resize, pack_dir=pack_dir)
         if dataset.fingerprint != self.record.fingerprint:
-            raise UserError(
-                f"{self.folder} was trained on other images than {data} holds. Give its own as --data."
-            )
+            raise UserError(f"{self.folder} was trained on other images than {data} holds. Give its own as --data.")
         return dataset
 
 
@@ -69,6 +67,4 @@ def _read(folder: Path, name: str) -> Run:
             json.loads(results.read_bytes()) if results.exists() else {},
         )
     except ValueError as error:
-        raise UserError(
-            f"{METRICS} or {RESULTS} in {folder} is damaged ({error}). Mend or remove it."
-        ) from error
+        raise UserError(f"{METRICS} or {RESULTS} in {folder} is damaged ({error}). Mend or remove it.") from error

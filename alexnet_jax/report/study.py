@@ -25,9 +25,7 @@ def plot_study(path: Path, title: str, claim: str, arms: dict[str, list[Path]]) 
 def study_figure(title: str, claim: str, arms: dict[str, list[Path]]) -> Figure:
     logs = [[read_metrics(folder) for folder in folders] for folders in arms.values()]
     figure = Figure(figsize=(8, 3.2))
-    panels = figure.subplots(
-        1, 2, gridspec_kw={"left": 0.05, "right": 1, "bottom": 0.16, "top": 0.8, "wspace": 0.16}
-    )
+    panels = figure.subplots(1, 2, gridspec_kw={"left": 0.05, "right": 1, "bottom": 0.16, "top": 0.8, "wspace": 0.16})
     for axes, (key, heading) in zip(panels, PANELS.items(), strict=True):
         draw(axes, logs, [key])
         axes.set_title(heading, loc="left", size=10)

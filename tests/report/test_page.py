@@ -1,0 +1,225 @@
+import base64
+import html
+import io
+import re
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from alexnet_jax.config import Model
+from alexnet_jax.errors import UserError
+from alexnet_jax.inference.classifier import load
+from alexnet_jax.model.variants import build_network
+from alexnet_jax.report import probe
+from alexnet_jax.report.page import write_report
+from tests.report.folders import write_images, write_run
+
+CLASSES = ["$x^$", "<script>", "猫"]  # sorted
+
+
+def report(*folders, data=None):
+    return write_report(folders, data).read_text("utf-8")
+
+
+def section(page, name):
+    return re.search(f'<section id="{name}">(.*?)</section>', page, re.DOTALL)[1]
+
+
+def text(markup):
+    return " ".join(html.unescape(re.sub("<style.*?</style>|<.*?>", " ", markup, flags=re.DOTALL)).split())
+
+
+def table(markup):
+    """The rows below the heading."""
+    rows = re.findall("<tr>(.*?)</tr>", markup, re.DOTALL)[1:]
+    return [[text(cell) for cell in re.findall("<t[dh].*?</t[dh]>", row, re.DOTALL)] for row in rows]
+
+
+def files(markup):
+    return [html.unescape(name) for name in re.findall('alt="(.*?)"', markup)]
+
+
+def images(markup):
+    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(x)))) for x in re.findall('base64,(.*?)"', markup)]
+
+
+def plant(params):
+    """Three filters of conv2 and five units of fc7 never fire, and the rest of those layers always do."""
+    for layer, dead, lift in (("conv2", 3, 50), ("fc7", 5, 1000)):
+        params[layer]["bias"][:] = lift
+        params[layer]["bias"][:dead] = -1e4
+    params["fc8"]["kernel"] *= 0.001
+    params["conv1"]["kernel"][..., 0] = [2, 0, -2]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("data"), CLASSES, train=30, val=24)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, data):
+    return write_run(tmp_path_factory.mktemp("run"), data)
+
+
+@pytest.fixture(scope="module")
+def page(run):
+    return report(run)
+
+
+@pytest.fixture(scope="module")
+def oracle(run, data):
+    """Each file's probabilities and features, by way of the public classifier."""
+    names = sorted(str(path.relative_to(data)) for path in data.glob("*/*/*"))
+    model, paths = load(run), [data / name for name in names]
+    odds = np.exp(model.logits(paths))
+    chances = odds / odds.sum(1, keepdims=True)
+    return dict(zip(names, chances, strict=True)), dict(zip(names, model.features(paths), strict=True))
+
+
+def label(file):
+    return CLASSES.index(file.split("/")[1])
+
+
+def test_names_stay_text_and_nothing_is_fetched(page):
+    assert "<script" not in page and "&<b>" not in page
+    assert [row[0] for row in table(section(page, "confusions"))] == CLASSES
+    assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="(.*?)"', page))
+
+
+def test_an_unfinished_run_of_three_classes_gives_its_latest_top1_alone(page):
+    assert "Not finished: at step 20 of 30" in text(page)
+    assert "50.0% top-1, val, step 20" in text(page)
+    assert "top-5" not in text(page).lower()
+    assert page.count("<svg") == 4
+
+
+def test_cards_show_their_files_and_probabilities(page, data, oracle):
+    cards = re.findall("<figure>.*?</figure>", section(page, "examples"), re.DOTALL)
+    assert len(cards) == 12
+    for card in cards:
+        [file], [pixels] = files(card), images(card)
+        chances = oracle[0][file]
+        np.testing.assert_array_equal(pixels, Image.open(data / file))
+        ranked = [f"{CLASSES[i]} {chances[i]:.0%}" for i in np.argsort(-chances)]
+        assert file.startswith("val/") and text(card) == " ".join([CLASSES[label(file)], *ranked])
+
+
+def test_mistakes_are_the_surest_wrong_answers(page, oracle):
+    wrong = {file: p.max() for file, p in oracle[0].items() if "val/" in file and p.argmax() != label(file)}
+    assert files(section(page, "mistakes")) == sorted(wrong, key=wrong.get, reverse=True)[:12]
+    assert "all 72 val images" in text(section(page, "mistakes"))
+
+
+def test_neighbours_are_the_nearest_training_images(page, oracle):
+    rows, features = np.reshape(files(section(page, "neighbours")), (5, 7)).tolist(), oracle[1]
+    for query, *found in rows:
+        distance = {f: np.linalg.norm(x - features[query]) for f, x in features.items() if "train/" in f}
+        assert query.startswith("val/") and found == sorted(distance, key=distance.get)[:6]
+
+
+def test_confusions_of_an_unfinished_run_are_counted(page, oracle):
+    counts = Counter((label(file), p.argmax()) for file, p in oracle[0].items() if "val/" in file)
+    shown = [[int(cell or 0) for cell in row[1:4]] for row in table(section(page, "confusions"))]
+    assert shown == [[counts[true, predicted] for predicted in range(3)] for true in range(3)]
+
+
+def test_planted_dead_units_and_filter(tmp_path, data):
+    page = report(write_run(tmp_path, data, edit=plant))
+    rows = {row[0]: row[1:] for row in table(section(page, "dead"))}
+    assert rows["conv2"] == ["8", "3", "37.5%", "62.5%"]
+    assert rows["fc7"][:2] == ["16", "5"]
+    assert "none of 162 images" in text(section(page, "dead"))
+    assert (images(section(page, "filters"))[0] == [255, 128, 0]).all()
+
+
+def test_saturated_tanh_units_under_a_head_with_no_fc7(tmp_path):
+    def saturate(params):
+        params["conv3"]["bias"][:2] = [50, -50]
+
+    data = write_images(tmp_path / "data", ["a", "b\udcff"], train=10)
+    options = {"val_fraction": 0.3, "activation": "tanh", "head": "linear"}
+    page = report(write_run(tmp_path / "run", data, edit=saturate, **options))
+    assert [row[2] for row in table(section(page, "dead"))] == ["0", "0", "2", "0", "0"]
+    assert "in the trunk's features" in text(section(page, "neighbours"))
+    assert "all 6 val images" in text(section(page, "confusions"))
+    assert [row[0] for row in table(section(page, "confusions"))] == ["a", r"b\udcff"]
+
+
+def test_many_classes_give_pairs_from_the_results_and_neighbours_from_few_classes(tmp_path, monkeypatch):
+    monkeypatch.setattr(probe, "MOST_IMAGES", 128)
+    data = write_images(tmp_path / "data", [f"c{i:02}" for i in range(25)], train=8, val=4)
+    counted = [[0, 0, 90], [0, 7, 10], [3, 3, 20], [3, 1, 30]]
+    scores = {"val": {"top1": 0.25, "top5": 0.75, "count": 150, "confusions": counted}}
+    page = report(write_run(tmp_path / "run", data, scores=scores))
+    assert table(section(page, "confusions")) == [["c03", "c01", "30", "60.0%"], ["c00", "c07", "10", "10.0%"]]
+    assert "75.0% top-5, val, 150 images" in text(page)
+    assert "64 of the 100 val images" in text(section(page, "mistakes"))
+    assert "64 of the 200, in 8 classes" in text(section(page, "neighbours"))
+
+
+def test_no_held_out_images(tmp_path):
+    data = write_images(tmp_path / "data", CLASSES, train=2)
+    page = report(write_run(tmp_path / "run", data, val_fraction=0.0, top1s=(), scores={}))
+    assert page.count("<svg") == 3
+    assert "holds no images out" in section(page, "mistakes")
+    assert "none of 6 images" in text(section(page, "dead"))
+
+
+def test_synthetic(tmp_path):
+    page = report(write_run(tmp_path, "synthetic", top1s=(), scores={}))
+    assert "1,000 classes" in text(page) and "--data" not in page
+    assert len(images(page)) == 8
+
+
+def test_a_run_with_no_checkpoint_has_its_curves(tmp_path, data):
+    (write_run(tmp_path, data) / "model.safetensors").unlink()
+    page = report(tmp_path)
+    assert page.count("<svg") == 4 and "no checkpoint yet" in page
+
+
+def test_moved_data(tmp_path):
+    data = write_images(tmp_path / "data", CLASSES, train=2, val=2)
+    run = write_run(tmp_path / "run", data)
+    moved = data.rename(tmp_path / "moved")
+    assert "pass --data" in text(section(report(run), "examples"))
+
+    full = section(report(run, data=str(moved)), "examples")
+    assert len(images(full)) == 6
+    assert section(report(run), "examples") == full
+
+    retrained = write_run(tmp_path / "retrained", moved, edit=plant)
+    shutil.copy(retrained / "model.safetensors", run)
+    assert "pass --data" in text(section(report(run), "examples"))
+
+
+def test_other_data_is_refused(tmp_path, run):
+    with pytest.raises(UserError, match="other images"):
+        report(run, data=str(write_images(tmp_path, CLASSES, train=2, val=2)))
+
+
+def test_someone_elses_page_is_left_alone(tmp_path):
+    (write_run(tmp_path, "synthetic") / "report.html").write_text("mine")
+    with pytest.raises(UserError, match="not written by alexnet"):
+        report(tmp_path)
+    assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_several_runs_are_compared(tmp_path):
+    first = write_run(tmp_path / "relu" / "0", "synthetic")
+    second = write_run(tmp_path / "tanh" / "0", "synthetic", activation="tanh", top1s=(0.125,))
+    curves = section(report(first, second), "curves")
+    assert [(row[0], row[3], row[5], row[7]) for row in table(curves)] == [
+        ("relu/0", "50.0%", "150", "model.activation relu"),
+        ("tanh/0", "12.5%", "150", "model.activation tanh"),
+    ]
+    second_colour = re.findall('class="line" style="color: (.*?)"', curves)[1]
+    assert all(f"stroke: {second_colour}" in svg for svg in curves.split("<svg")[1:])
+    assert not (second / "report.html").exists()
+
+
+def test_larger_networks_get_smaller_samples():
+    assert [probe.affordable(build_network(Model(name), 10)) for name in ("owt", "small")] == [256, 768]
