@@ -85,7 +85,9 @@ def test_a_table_about_something_else_leaves_class_folders_alone(tmp_path):
     [
         (table("file,kind,place\n", "{name}.png,{colour},home\n"), "which column.*Head it 'label'"),
         (table(tail="1.png,green\n"), "red .* line 2, but green .* line 6"),
-        (table().replace("3.png,red", "3.png,Red"), "line 2 has the label red, and a.csv line 4 has Red"),
+        (table().replace("3.png,red", "3.png,Red"), "line 4 has the label 'Red', .* line 2 has 'red'"),
+        ("1.png,1\n2.png,2\n3.png,1.0\n", "line 3 has the label '1.0', .* line 1 has '1'"),
+        (table().replace("3.png,red", "3.png,red\0"), "line 4 has a control character"),
         (table().replace("3.png,red", "3.png,red, dark"), "line 4 has more cells"),
         (table("file,label,split\n", "{name}.png,{colour},0\n"), "line 2 has the split '0'"),
         (table(tail="5,red\n"), r"5 could be any of images/5\.jpg, images/5\.png"),

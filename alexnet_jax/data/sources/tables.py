@@ -4,6 +4,7 @@ import csv
 import io
 import posixpath
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -50,7 +51,7 @@ def from_tables(files: list[File], *, headed: bool) -> Listing:
         except NoLabels as refusal:
             refusals.append(refusal)
     if not entries or (headed and len(entries) < len(pictures) / 2):
-        raise (refusals[0] if refusals else NoLabels(f"{some(used)} labels too few of the pictures. Fill it in."))
+        raise (refusals[0] if refusals else NoLabels(f"{some(used)} leaves most pictures without a label."))
     _check_spelling(list(entries.values()))
 
     note(f"Labels come from {some(used)}.")
@@ -64,13 +65,17 @@ def from_tables(files: list[File], *, headed: bool) -> Listing:
 
 
 def _check_spelling(entries: list[Entry]) -> None:
+    """Refuse labels such as cat and Cat, or 1 and 1.0, which would silently be classes of their own."""
     spellings: dict[str, Entry] = {}
-    for entry in entries:
-        first = spellings.setdefault(entry.label.casefold(), entry)
-        if first.label != entry.label and len(entry.label) > 1:  # a letter may be a class in each case
+    for label, entry in {entry.label: entry for entry in reversed(entries)}.items():
+        if any(unicodedata.category(character) == "Cc" for character in label):
+            raise UserError(f"{entry.place} has a control character in the label {label!r}. Remove it.")
+        plain = " ".join(re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label)).split())
+        key = plain.casefold() if len(plain) > 1 else plain  # a and A may well be two classes
+        if (other := spellings.setdefault(key, entry)) is not entry:
             raise UserError(
-                f"{first.place} has the label {first.label}, and {entry.place} has {entry.label}. "
-                "Spell them alike, or make them differ in more than letter case."
+                f"{other.place} has the label {other.label!r}, and {entry.place} has {label!r}. "
+                "Spell them alike, or make them differ more."
             )
 
 
@@ -97,7 +102,7 @@ def _entries(table: File, index: Index, headed: bool) -> Iterator[Entry]:
         if not (name and label) or row == head:
             continue
         if "\N{REPLACEMENT CHARACTER}" in name + label and label in classes:
-            raise UserError(f"{place} is not in UTF-8, so its accents are unclear. Save the file as CSV UTF-8.")
+            raise UserError(f"{place} has accents in an unknown encoding. Save the file as CSV UTF-8.")
         if splits is not None and _cell(row, splits).lower() not in SPLIT_NAMES and label in classes:
             raise UserError(f"{place} has the split {_cell(row, splits)!r}. Make it train, val or test.")
         split = table_split if splits is None else SPLIT_NAMES.get(_cell(row, splits).lower())

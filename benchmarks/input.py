@@ -1,0 +1,140 @@
+"""The speed of packing and loading.
+
+python benchmarks/input.py speed FOLDER    class folders of real JPEGs, beside torchvision (TORCH_PYTHON)
+python benchmarks/input.py scale           time and memory with up to 1.3 million tiny pictures
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from alexnet_jax.config import Input
+from alexnet_jax.data.cores import cores
+from alexnet_jax.data.dataset import open_dataset
+from alexnet_jax.data.images import find_pictures
+from alexnet_jax.data.loader import training_batches
+
+BATCH = 128
+
+
+def repeat(pictures: list[Path], folder: Path, count: int) -> None:
+    """Class folders of `count` links to these pictures."""
+    for i, picture in zip(range(count), itertools.cycle(pictures)):
+        path = folder / picture.parent.name / f"{i}{picture.suffix}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(picture.resolve())
+
+
+def torchvision(folder: Path, crop: str, output: str) -> float:
+    peer = [os.environ["TORCH_PYTHON"], Path(__file__).parent / "peers/input.py"]
+    return float(subprocess.check_output([*peer, folder, crop, output, str(cores()), str(BATCH)]))
+
+
+def pack(folder: Path, encoding: str, resize: int):
+    start = time.perf_counter()
+    settings = Input(encoding=encoding, val_fraction=0.0)
+    dataset = open_dataset(str(folder), settings, resize=resize, pack_dir=f"{folder}-packs")
+    return dataset.path, time.perf_counter() - start
+
+
+def delivered(path: Path, crop: str, seconds: float = 3.0) -> float:
+    """Images/s that arrive on the device, over at least an epoch."""
+    import jax
+
+    split = open_dataset(str(path), Input(), resize=256).splits["train"]
+    with closing(training_batches(split, crop=crop, size=224, seed=0, batch_size=BATCH, start=0)) as batches:
+        jax.block_until_ready(jax.device_put(next(batches)))
+        count, start = 0, time.perf_counter()
+        while count < len(split) or time.perf_counter() - start < seconds:
+            jax.block_until_ready(jax.device_put(next(batches)))
+            count += BATCH
+        return count / (time.perf_counter() - start)
+
+
+def speed(source: Path, scratch: Path, count: int) -> None:
+    folder = scratch / "images"
+    repeat(find_pictures(source), folder, count)
+    print(f"{count:,} files, {cores()} cores, batches of {BATCH} crops of 224\n")
+    peers = {}
+    for crop, output in itertools.product(("random", "resized"), ("float32", "uint8")):
+        peers[crop, output] = torchvision(folder, crop, output)
+        print(f"torchvision, {crop} crops, {output}: {peers[crop, output]:,.0f} images/s", flush=True)
+
+    def report(title: str, rate: float, crop: str) -> None:
+        ratios = ", ".join(f"{rate / peers[crop, output]:.2f}× {output}" for output in ("float32", "uint8"))
+        print(f"{title}: {rate:,.0f} images/s ({ratios})", flush=True)
+
+    for encoding in ("jpeg", "raw"):
+        path, seconds = pack(folder, encoding, 256)
+        size = (path / "train.records").stat().st_size / count / 1000
+        report(f"packing as {encoding}, {size:.0f} kB each", count / seconds, "random")
+        for crop in ("random", "resized"):
+            report(f"{encoding} pack, {crop} crops", delivered(path, crop), crop)
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def pack_tiny(folder: Path):
+    return *pack(folder, "auto", 8), time.process_time(), peak_megabytes()
+
+
+def load_tiny(path: Path):
+    """Seconds to the first batch, and peak memory after a tenth of an epoch, after one and after two."""
+    start = time.perf_counter()
+    split = open_dataset(str(path), Input(), resize=8).splits["train"]
+    with closing(training_batches(split, crop="random", size=8, seed=0, batch_size=1000, start=0)) as batches:
+        next(batches)
+        first, peaks = time.perf_counter() - start, []
+        for epochs in (0.1, 0.9, 1):
+            for _ in range(int(epochs * len(split) / 1000)):
+                next(batches)
+            peaks.append(round(peak_megabytes()))
+    return first, peaks
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def scale(scratch: Path, most: int) -> None:
+    rng = np.random.default_rng(0)
+    originals = [scratch / "originals" / f"{label:04d}" / "image.bmp" for label in range(1000)]
+    for path in originals:
+        path.parent.mkdir(parents=True)
+        Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).save(path)
+    for count in (most // 100, most // 10, most):
+        repeat(originals, scratch / str(count), count)
+        path, seconds, cpu, megabytes = in_new_process(pack_tiny, scratch / str(count))
+        print(f"packing {count:,} files: {seconds:.1f} s, {cpu:.1f} s of CPU, {megabytes:,.0f} MB at most", flush=True)
+    first, peaks = in_new_process(load_tiny, path)
+    print(f"first batch after {first:.1f} s; MB at most after 0.1, 1 and 2 epochs: {peaks}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["speed", "scale"])
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--count", type=int, help="files: 20,000 for speed and 1,300,000 for scale")
+    options = parser.parse_args()
+    if options.what == "speed" and not (options.folder and "TORCH_PYTHON" in os.environ):
+        parser.error("speed needs a FOLDER of class folders, and TORCH_PYTHON set to a Python with torchvision")
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.what == "speed":
+            speed(options.folder, Path(scratch), options.count or 20_000)
+        else:
+            scale(Path(scratch), options.count or 1_300_000)
