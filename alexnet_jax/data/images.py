@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 import pi_heif
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from alexnet_jax.data.tree import walk
 from alexnet_jax.errors import UserError
@@ -38,6 +38,7 @@ TURNS = {  # by EXIF orientation
 
 pi_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors leave megabytes of history there
 warnings.filterwarnings("ignore", module=r"PIL\.")  # about damaged metadata, which viewers pass over too
 
 

@@ -92,7 +92,7 @@ def test_a_pack_never_gives_anything_wrong(tmp_path, name, edits):
 
 @seeded
 @given(
-    st.lists(st.text('ab ,;"\té猫', min_size=1).map(str.strip).filter(bool), min_size=2, max_size=5),
+    st.lists(st.text('ab,;"|é猫', min_size=1), min_size=2, max_size=5),
     st.sampled_from(",;\t"),
     st.sampled_from(["utf-8", "utf-8-sig"]),
 )

@@ -58,6 +58,18 @@ def test_splits_share_the_training_classes(tmp_path, val):
     assert_labels_match_pixels(dataset)
 
 
+def test_splits_under_longer_names(tmp_path):
+    files = classes(2, "seg_train/seg_train/") | classes(1, "seg_test/") | {"to predict/1.png": picture("red")}
+    dataset = load(write(tmp_path, files))
+    assert counts(dataset) == {"train": 6, "test": 3}
+    assert_labels_match_pixels(dataset)
+
+
+def test_a_folder_hides_the_built_in_set_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, classes(1, "shapes/")))
+    assert load("shapes").classes == ("blue", "green", "red")
+
+
 def test_unlabelled_and_unknown_images_are_left_out_aloud(tmp_path, capfd):
     files = classes(2, "train/", ["red", "green"]) | classes(1, "val/") | {"test/1.png": picture("red")}
     dataset = load(write(tmp_path, files))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from alexnet_jax.data.images import evaluation_view, find_pictures, read_image
 from alexnet_jax.data.names import display_name, imagenet_classes
@@ -75,6 +75,12 @@ def test_orientation_is_applied_exactly_once(kind, orientation):
 
 def test_damaged_metadata_does_not_hide_a_picture():
     np.testing.assert_allclose(colour(encoded(RED, exif=b"Exif\0\0nonsense")), (255, 0, 0))
+
+
+def test_a_png_with_a_long_editing_history():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("history", "x" * 2**22, zip=True)
+    np.testing.assert_allclose(colour(encoded(RED, pnginfo=notes)), (255, 0, 0))
 
 
 def test_arrays():

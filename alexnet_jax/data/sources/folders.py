@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from alexnet_jax.console import note
-from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Listing, composed, some
+from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Listing, composed, some, split_among, words
 from alexnet_jax.errors import UserError
 
 CALTECH_STRAYS = "056.dog/greg/"  # someone's working folder, shipped inside Caltech-256
@@ -12,18 +12,17 @@ CALTECH_STRAYS = "056.dog/greg/"  # someone's working folder, shipped inside Cal
 def class_folders(files: list[File]) -> Listing:
     pictures = [file for file in files if file.picture and CALTECH_STRAYS not in file.name]
     depth, folders = 0, _by_folder(pictures, 0)
-    while len(folders) == 1 and not _are_splits(folders, depth):
+    while len(folders) == 1 and not _splits(folders, depth):
         inner = _by_folder(pictures, depth + 1)
         if not inner:
             break
         depth, folders = depth + 1, inner
 
     listing: Listing = defaultdict(list)
-    if _are_splits(folders, depth):
-        for name, inside in folders.items():
-            if split := SPLIT_NAMES.get(name.lower()):
-                doubled = list(_by_folder(inside, depth + 1)) == [name]  # train/train/, from unzipping
-                listing[split] += _labelled(inside, depth + 1 + doubled)
+    if splits := _splits(folders, depth):
+        for name, split in splits.items():
+            doubled = list(_by_folder(folders[name], depth + 1)) == [name]  # train/train/, from unzipping
+            listing[split] += _labelled(folders[name], depth + 1 + doubled)
     else:
         listing["train"] = _labelled(pictures, depth)
 
@@ -48,16 +47,19 @@ def _labelled(files: list[File], depth: int) -> list[Example]:
     return [Example(file, labels[file.name.split("/")[depth]]) for file in inside]
 
 
-def _are_splits(folders: dict[str, list[File]], depth: int) -> bool:
-    """Whether these folders are splits. They may be classes: a train is also a vehicle."""
-    named = [name for name in folders if name.lower() in SPLIT_NAMES]
-    nested = [name for name in named if all(f.name.count("/") > depth + 1 for f in folders[name])]
+def _splits(folders: dict[str, list[File]], depth: int) -> dict[str, str]:
+    """The split that each of these folders is. They may be classes instead: a train is also a vehicle."""
+    nested = [name for name, files in folders.items() if all(f.name.count("/") > depth + 1 for f in files)]
+    hinted = {name: split for name in nested if (split := split_among(words(name)))}
+    if len(set(hinted.values())) > 1 and len(hinted) == len(nested):  # such as training_set/ and test_set/
+        return hinted
+    named = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
     if len(named) == len(folders) or (len(named) > 1 and any(_by_folder(folders[n], depth + 1) for n in named)):
-        return bool(named)
-    if nested:
+        return named
+    if unclear := [name for name in named if name in nested]:
         raise UserError(
-            f"It is unclear whether {nested[0]}/ is a split or a class, beside "
-            f"{some(name + '/' for name in folders if name not in nested)}. "
-            f"Give that folder itself as the data, or name the others val and test, or rename it."
+            f"It is unclear whether {unclear[0]}/ is a split or a class, beside "
+            f"{some(name + '/' for name in folders if name not in unclear)}. "
+            "Give that folder itself as the data, or name the others val and test, or rename it."
         )
-    return False
+    return {}

@@ -1,5 +1,6 @@
 """What every source comes down to: files, each with a class name and a split."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -58,6 +59,16 @@ def folder_files(folder: Path) -> list[File]:
 
 def disk_file(path: str, name: str) -> File:
     return File(name, path, picture=is_picture(name, partial(open, path, "rb")))
+
+
+def words(name: str) -> list[str]:
+    return re.split(r"[\W_]+", name)
+
+
+def split_among(names: list[str]) -> str | None:
+    """The split that these names mention, if they mention just one."""
+    splits = {SPLIT_NAMES[name.lower()] for name in names if name.lower() in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def composed(text: str) -> str:

@@ -19,11 +19,15 @@ KINDS = "a folder, an archive, a CSV file, a pack, tfds:NAME, cifar10 or shapes"
 
 
 def locate(data: str) -> Source:
-    if data == "shapes":
+    built_in = data in ("shapes", "cifar10")
+    if built_in and Path(data).is_dir():
+        note(f"Using the folder {Path(data).absolute()}, not the built-in set of that name.")
+        built_in = False
+    if built_in and data == "shapes":
         return Source(data, xxhash.xxh3_64_hexdigest(Path(shapes.__file__).read_bytes()), shapes.shapes)
     if data.startswith("tfds:"):
         path = tfds.prepared_folder(data.removeprefix("tfds:"))
-    elif data == "cifar10" and not Path(data).is_dir():
+    elif built_in:
         path = cifar.download_cifar10()
     else:
         path = Path(data).expanduser()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from alexnet_jax.console import note
-from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Listing, composed, some
+from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Listing, composed, some, split_among, words
 from alexnet_jax.errors import UserError
 
 TABLE = re.compile(r"(?<!submission)\.[ct]sv$", re.IGNORECASE)  # Kaggle's sample answers are made up
@@ -94,7 +94,7 @@ def _entries(table: File, index: Index, headed: bool) -> Iterator[Entry]:
             raise NoLabels(f"It is unclear which column of {table.name} holds the labels. Head it 'label'.")
         (labels,) = others
 
-    table_split = _split_among(re.split(r"[\W_]+", table.name))
+    table_split = split_among(words(table.name))
     width = len(head) or len(rows[start][1])
     classes = {_cell(row, labels) for _, row in body if _candidates(_cell(row, names), index)}
     for line, row in body:
@@ -113,7 +113,7 @@ def _entries(table: File, index: Index, headed: bool) -> Iterator[Entry]:
             raise UserError(f"{place} has more cells than the first row. Quote labels with commas.")
         if found or label in classes:
             file = found[0] if found else File(name, bytes)  # a missing picture counts as an unreadable one
-            yield Entry(place, file, label, split or _split_among(file.name.split("/")[:-1]) or "train")
+            yield Entry(place, file, label, split or split_among(file.name.split("/")[:-1]) or "train")
         else:
             note(f"Left out {place}: there is no picture {name}.")
 
@@ -151,14 +151,8 @@ def _cell(row: list[str], column: int) -> str:
 
 
 def _column(head: list[str], wanted: tuple[str, ...]) -> int | None:
-    words = [re.sub(r"[\W_]", "", cell).lower() for cell in head]
-    return next((words.index(word) for word in wanted if word in words), None)
-
-
-def _split_among(words: list[str]) -> str | None:
-    """The split that these words name, if they name just one."""
-    splits = {SPLIT_NAMES[word.lower()] for word in words if word.lower() in SPLIT_NAMES}
-    return splits.pop() if len(splits) == 1 else None
+    heads = ["".join(words(cell)).lower() for cell in head]
+    return next((heads.index(name) for name in wanted if name in heads), None)
 
 
 def _endings(path: str) -> list[str]:
@@ -184,4 +178,4 @@ def _candidates(name: str, index: Index) -> list[File]:
 def _nearest(files: list[File], table: File, split: str | None) -> list[File]:
     """Of pictures that share a name, those under the table's own folder, and then those under its split's."""
     files = [f for f in files if f.name.startswith(table.name.removesuffix(table.base))] or files
-    return [f for f in files if split and _split_among(f.name.split("/")[:-1]) == split] or files
+    return [f for f in files if split and split_among(f.name.split("/")[:-1]) == split] or files
