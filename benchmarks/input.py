@@ -50,10 +50,13 @@ def pack(folder: Path, encoding: str, resize: int):
 
 
 def delivered(path: Path, crop: str, seconds: float = 3.0) -> float:
-    """Images/s that arrive on the device, over at least an epoch."""
+    """Images/s that arrive on the device, over at least an epoch, from a pack in the page cache."""
     import jax
 
     split = open_dataset(str(path), Input(), resize=256).splits["train"]
+    with split.path.open("rb") as records:  # torchvision's files are cached too; else this times the disk
+        while records.read(2**22):
+            pass
     with closing(training_batches(split, crop=crop, size=224, seed=0, batch_size=BATCH, start=0)) as batches:
         jax.block_until_ready(jax.device_put(next(batches)))
         count, start = 0, time.perf_counter()
