@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 type Log = list[dict[str, Any]]  # the rows of one metrics.jsonl
 type Arm = Sequence[Log]  # runs that differ only in their seed
@@ -60,7 +60,7 @@ def draw(axes: Axes, arms: Sequence[Arm], keys: Sequence[str], against: str = "e
     axes.set_xlabel(against, color=INK, size=9, labelpad=2)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=against == "step"))
     axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(PercentFormatter(1) if keys[0] == "top1" else "{x:,g}")
+    axes.yaxis.set_major_formatter("{x:.0%}" if keys[0] == "top1" else "{x:,g}")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(INK)
     axes.tick_params(length=0, labelsize=9, labelcolor=INK)

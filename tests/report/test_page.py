@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from alexnet_jax.config import Model
+from alexnet_jax.config import Input, Model
+from alexnet_jax.data.dataset import open_dataset
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.classifier import load
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.report import probe
 from alexnet_jax.report.page import write_report
-from tests.report.folders import write_images, write_run
+from alexnet_jax.runs.folder import RESULTS, write_json
+from tests.report.folders import SIDE, write_images, write_run
 
 CLASSES = ["$x^$", "<script>", "猫"]  # sorted
 
@@ -223,3 +225,13 @@ def test_several_runs_are_compared(tmp_path):
 
 def test_larger_networks_get_smaller_samples():
     assert [probe.affordable(build_network(Model(name), 10)) for name in ("owt", "small")] == [256, 768]
+
+
+def test_open_data_gives_the_same_page(run, data, page):
+    assert report(run, data=open_dataset(str(data), Input(), resize=SIDE)) == page
+
+
+def test_the_mesh_of_a_finished_run_is_shown(tmp_path):
+    results = {"step": 30, "scores": {}, "mesh": {"layout": "row", "data": 2, "model": 4}}
+    write_json(write_run(tmp_path, "synthetic") / RESULTS, results)
+    assert "row , on a mesh of data 2 × model 4" in text(section(report(tmp_path), "layout"))
