@@ -25,7 +25,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     start = time.perf_counter()
     images = ImageFolder(folder, T.Compose(CROPS[crop] + OUTPUTS[output]))
-    count = sum(
-        len(y) for _, y in DataLoader(images, int(batch_size), shuffle=True, num_workers=int(workers))
-    )
+    count = sum(len(y) for _, y in DataLoader(images, int(batch_size), shuffle=True, num_workers=int(workers)))
     print(count / (time.perf_counter() - start))
