@@ -224,9 +224,7 @@ def load_config(name: str | Path) -> Config:
     try:
         config = runpy.run_path(str(path))["get_config"]()
     except Exception as error:
-        lines = [
-            f", line {f.lineno}" for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
-        ]
+        lines = [f", line {f.lineno}" for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         raise UserError(
             f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}. "
             "A config is a Python file whose get_config() returns a Config."
@@ -256,9 +254,7 @@ def override[T](config: T, changes: dict[str, Any]) -> T:
     for name, value in changes.items():
         field, _, rest = name.partition(".")
         if not hasattr(config, field):
-            raise UserError(
-                f"{type(config).__name__} has no field {field}. It has: {', '.join(vars(config))}."
-            )
+            raise UserError(f"{type(config).__name__} has no field {field}. It has: {', '.join(vars(config))}.")
         value = override(getattr(config, field), {rest: value}) if rest else value
         config = dataclasses.replace(config, **{field: value})  # type: ignore[type-var]
     return config

@@ -31,9 +31,7 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
         bars.TimeRemainingColumn(),
     )
     hidden = not console.is_terminal
-    with bars.Progress(
-        *columns, console=console, transient=True, disable=hidden, refresh_per_second=4
-    ) as bar:
+    with bars.Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=4) as bar:
         task = bar.add_task(printable(title), total=total, completed=done, status="")
 
         def advance(count: int, status: str = "") -> None:

@@ -1,18 +1,27 @@
-"""Fine-tune."""
+"""Your own photos, from pretrained weights.
 
-from alexnet_jax.config import Config, Model, Optimizer, Stage
+    alexnet train --config finetune --data photos/
+
+First a new classifier learns from the frozen network, whose trunk sees each photo and its mirror only once.
+Then conv3 and everything after it adapt, gently. Pretrained fc6 and fc7 are kept; weights without them get
+a linear classifier on the roots of conv5's features. docs/transfer.md has the measurements.
+"""
+
+from alexnet_jax.config import Config, Model, Optimizer, Schedule, Stage
 
 
 def get_config() -> Config:
     return Config(
         init="torchvision",
         model=Model("torchvision", head="auto"),
-        epochs=20,
+        epochs=28,
         reference_batch=64,
         learning_rate=1e-3,
-        optimizer=Optimizer("adamw", weight_decay=0.01),
+        label_smoothing=0.1,
+        optimizer=Optimizer("adamw", weight_decay=0.01, trunk_rate=2),
+        schedule=Schedule("cosine", warmup=0.1),
         stages=(
-            Stage(share=15, first_layer="head", cached_views=2),
-            Stage(share=5, rate=0.1, first_layer="conv3"),
+            Stage(share=20, first_layer="fc8", cached_views=2),
+            Stage(share=8, first_layer="conv3", rate=0.05),
         ),
     )

@@ -1,13 +1,45 @@
-"""Every test sees eight simulated devices and a cache folder of its own run."""
+"""Every test sees eight simulated devices and a cache folder of its own."""
 
 import os
+import subprocess
+from pathlib import Path
 
+import jax
 import pytest
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+import alexnet_jax
+from tests.tiny import TINY, write_colours
+
+os.environ["JAX_PLATFORMS"] = "cpu"  # for the commands that tests start, too
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["ALEXNET_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def run_torch():
+    """Runs a script in a folder, with the Python that has PyTorch."""
+    if not os.environ.get("TORCH_PYTHON"):
+        pytest.skip("TORCH_PYTHON is not set")
+    python = Path(os.environ["TORCH_PYTHON"]).absolute()
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONDONTWRITEBYTECODE": "1"}
+    return lambda script, folder: subprocess.run([python, "-c", script], cwd=folder, env=environment, check=True)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three colours as class folders, with splits."""
+    folder = tmp_path_factory.mktemp("data") / "mes photos d'été"
+    write_colours(folder / "train", 12)
+    write_colours(folder / "val", 5, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished_run(photos, tmp_path_factory):
+    """Tests copy it before they change it."""
+    return alexnet_jax.train(TINY, data=photos, out=tmp_path_factory.mktemp("runs") / "finished")

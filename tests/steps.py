@@ -7,7 +7,7 @@ from alexnet_jax.config import Model, Preprocessing
 from alexnet_jax.model.modules import weight_shapes
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.ops.backend import Backend
-from alexnet_jax.parallel.layouts import LAYOUTS
+from alexnet_jax.parallel.layouts import make_layout
 from alexnet_jax.parallel.sharded import Sharded, make_mesh
 from alexnet_jax.training.step import Controls, Step
 
@@ -21,7 +21,7 @@ def narrow(variant, classes=257, **changes):
 
 
 def make_step(network, layout="replicated", data=1, model=1, wire="float32", backend=Backend.LAX, **options):
-    placement = LAYOUTS[layout](data, model, wire)
+    placement = make_layout(layout, data, model, wire)
     mesh = make_mesh(jax.devices()[: data * model], placement)
     return Step(Sharded(network, placement, mesh, backend), PREPROCESSING, **options)
 

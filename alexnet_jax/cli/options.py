@@ -45,8 +45,9 @@ def apply_flags(config: Config, flags: list[str], program: str) -> Config:
     except SystemExit as stop:
         if not stop.code:
             raise
-    # tyro draws a box of several sections. The first says what is wrong, and the second may say what was meant.
-    _, first, second, *_ = re.split(r"─{9,}", re.sub(r"\x1b\[[\d;]*m|[│╮╯├┤]", "", boxed.getvalue()))
-    meant = re.findall(r"--[\w.-]+", second)[:1] if "Perhaps you meant" in second else []
-    cause = " ".join(first.partition("Got errors")[0].split()).rstrip(".")
-    raise UserError(f"{cause}. " + (f"Did you mean {meant[0]}?" if meant else f"See {program} --help."))
+    # tyro draws a box with a title and sections. The first says what is wrong; the next may say what was meant.
+    lines = re.sub(r"\x1b\[[\d;]*m", "", boxed.getvalue()).strip().splitlines()[1:]
+    text = " ".join(line.strip("│| ") for line in lines)
+    cause = re.split(r"[-─]{9}|Got errors|Perhaps|For full help", text)[0].strip(" .")
+    meant = re.search(r"Perhaps you meant:\s+(--[\w.-]+)", text)
+    raise UserError(f"{cause}. " + (f"Did you mean {meant[1]}?" if meant else f"See {program} --help."))

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 
 import alexnet_jax
 from alexnet_jax.cli.options import positive, with_config
@@ -43,6 +42,4 @@ def study(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("study", metavar="NAME|FILE", help=f"a Python file, or one of: {', '.join(studies.STUDIES)}")
     parser.add_argument("--seeds", type=positive, default=3)
     options, config = with_config(parser, arguments, default="ablation")
-    chosen = studies.load_study(options.study)
-    folder = Path(config.out or Path("runs", "studies", Path(options.study).stem))
-    print(printable(studies.run_study(chosen, config, options.seeds, folder)))
+    print(printable(studies.run_study(options.study, config, options.seeds)))

@@ -1,6 +1,7 @@
 """The one place that chooses how the trunk is computed."""
 
 from enum import Enum
+from typing import Any
 
 import jax
 
@@ -30,3 +31,9 @@ def choose_backend(inference_batch: int | None = None) -> Backend:
     """
     few = inference_batch is not None and inference_batch < 16
     return Backend.MATRIX if jax.default_backend() == "cpu" and not few else Backend.LAX
+
+
+def compiler_options() -> dict[str, Any]:
+    """On a CPU: the widest vectors, and one operation at a time, since each already uses every core."""
+    cpu = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    return cpu if jax.default_backend() == "cpu" else {}

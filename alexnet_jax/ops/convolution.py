@@ -36,21 +36,23 @@ def _space_to_depth(
     cells = (len(x) + sum(edges) - len(kernel)) // stride + taps
 
     def blocks(a: jax.Array, before: int, count: int) -> jax.Array:
-        padding = (before, count * stride - before - len(a), 0)
-        a = lax.pad(a, jnp.zeros((), a.dtype), [padding, padding, (0, 0, 0), (0, 0, 0)])
-        return a.reshape(count, stride, count, stride, *a.shape[2:])
+        """(A, H, W, C) -> (H / stride, W / stride, A, stride × stride × C)."""
+        padding = (before, count * stride - before - a.shape[1], 0)
+        a = lax.pad(a, jnp.zeros((), a.dtype), [(0, 0, 0), padding, padding, (0, 0, 0)])
+        # Alone, the transposition copies runs of stride × C. Fused with its neighbours, it moves single values.
+        a = lax.optimization_barrier(a).reshape(len(a), count, stride, count, -1)
+        return lax.optimization_barrier(a.transpose(1, 3, 0, 2, 4).reshape(count, count, len(a), -1))
 
-    return (
-        blocks(x, edges[0], cells).transpose(0, 2, 4, 1, 3, 5).reshape(cells, cells, x.shape[2], -1),
-        blocks(kernel, 0, taps).transpose(0, 2, 1, 3, 4, 5).reshape(taps, taps, -1, kernel.shape[3]),
+    return blocks(x.transpose(2, 0, 1, 3), edges[0], cells), blocks(kernel.transpose(3, 0, 1, 2), 0, taps).swapaxes(
+        2, 3
     )
 
 
 def _patch_conv(x: jax.Array, kernel: jax.Array, edges: tuple[int, int]) -> jax.Array:
-    """Every window laid out as a row of one matrix."""
-    x = jnp.pad(x, (edges, edges, (0, 0), (0, 0)))
-    taps, size = range(len(kernel)), len(x) - len(kernel) + 1
-    wide = jnp.concatenate([x[:, j : j + size] for j in taps], -1)
-    patches = jnp.concatenate([wide[i : i + size] for i in taps], -1)
-    filters = kernel.reshape(-1, kernel.shape[-1])
-    return matmul(patches.reshape(-1, len(filters)), filters).reshape(*patches.shape[:3], -1)
+    """Every window laid out as a column of one matrix. With channels first, that copies long runs."""
+    x = lax.optimization_barrier(jnp.pad(x.transpose(3, 0, 1, 2), ((0, 0), edges, edges, (0, 0))))
+    taps, size = range(len(kernel)), x.shape[1] - len(kernel) + 1
+    wide = lax.optimization_barrier(jnp.concatenate([x[:, :, j : j + size] for j in taps]))
+    patches = lax.optimization_barrier(jnp.concatenate([wide[:, i : i + size] for i in taps]))
+    filters = kernel.reshape(len(patches), -1)
+    return matmul(patches.reshape(len(patches), -1).T, filters).reshape(*patches.shape[1:], -1)

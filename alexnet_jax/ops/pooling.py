@@ -24,8 +24,9 @@ def _pad(x: jax.Array, axis: int, rows: tuple[int, int], columns: tuple[int, int
 
 def _windows(x: jax.Array, size: int, stride: int, padding: int, axis: int) -> list[jax.Array]:
     """For each place in the window, in reading order, its value in every window."""
-    x = _pad(x, axis, (0, padding), (0, padding), -np.inf)
-    span = (x.shape[axis] - size) // stride * stride + 1
+    span = (x.shape[axis] + padding - size) // stride * stride + 1
+    reached = (0, max(0, span + size - 1 - x.shape[axis]))
+    x = _pad(x, axis, reached, reached, -np.inf)
     return [
         lax.slice_in_dim(lax.slice_in_dim(x, i, i + span, stride, axis), j, j + span, stride, axis + 1)
         for i, j in itertools.product(range(size), repeat=2)
@@ -42,7 +43,7 @@ def _forward(x: jax.Array, size: int, stride: int, padding: int, axis: int, side
     winner = jnp.zeros_like(best, jnp.int8)
     for place, value in enumerate(others, 1):
         best, winner = jnp.maximum(best, value), jnp.where(value > best, jnp.int8(place), winner)
-    return best, winner
+    return lax.optimization_barrier((best, winner))  # or XLA keeps the whole map, to find the winners again
 
 
 def _backward(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from alexnet_jax.model.layers import CLASSIFIER, LRN, BatchNorm, Conv, Dense, Network, Row
 from alexnet_jax.ops.lrn import REACH
-from alexnet_jax.parallel.layouts import Broadcast, ByRow, Hybrid, Replicated, Rounds, Towers, copies
+from alexnet_jax.parallel.layouts import Broadcast, ByRow, Hybrid, Replicated, Rounds, Towers
 
 BYTES = {"float32": 4, "bfloat16": 2}
 
@@ -83,8 +83,8 @@ def _parameters(network: Network, layout: Replicated, passes: int) -> Iterator[t
     """Each array's layer, its size on a device, the axes that repeat it, and its updates in a step."""
     for row in network.rows:
         for name, shape in row.parameters.items():
-            axes = copies(layout.spec(row, name))
-            size = math.prod(shape) / (1 if "model" in axes else layout.model)
+            axes = layout.copies(layout.spec(row, name))
+            size = math.prod(shape) / (layout.model if "model" in layout.spec(row, name) else 1)
             yield row, size, axes, passes if row in network.head_rows else 1
 
 

@@ -20,8 +20,6 @@ from alexnet_jax.model.layers import CLASSIFIER, Row
 from alexnet_jax.model.placement import Placement
 from alexnet_jax.ops.product import matmul
 
-EVERYWHERE = ("data", "model")
-
 
 @dataclass(frozen=True)
 class Replicated(Placement):
@@ -31,15 +29,29 @@ class Replicated(Placement):
     model: int = 1
     wire: str = "float32"
 
-    batch_axes: ClassVar[tuple[str, ...]] = EVERYWHERE  # what the images are split over
-    features: ClassVar[P] = P(EVERYWHERE)
+    def real(self, *axes: str) -> tuple[str, ...]:
+        """Those with more than one device: XLA would copy an array to sum it over the others."""
+        return tuple(axis for axis in axes if getattr(self, axis) > 1)
+
+    @property
+    def batch_axes(self) -> tuple[str, ...]:
+        """What the images are split over."""
+        return self.real("data", "model")
+
+    @property
+    def features(self) -> P:
+        return P(self.batch_axes)
+
+    def copies(self, spec: P) -> tuple[str, ...]:
+        """The axes along which an array with this spec is repeated."""
+        return self.real(*(axis for axis in ("data", "model") if axis not in spec))
 
     def spec(self, row: Row, name: str) -> P:
         """Where a layer's parameter or statistic lives."""
         return P()
 
     def batch_mean(self, x: jax.Array, row: Row) -> jax.Array:
-        return lax.pmean(x, copies(self.spec(row, "mean")))
+        return lax.pmean(x, self.copies(self.spec(row, "mean")))
 
     def coordinates(self, x: jax.Array, hidden: bool) -> tuple[jax.Array, jax.Array]:
         return _numbers(len(x), self.batch_axes), jnp.arange(x.shape[1])
@@ -78,7 +90,7 @@ class Hybrid(Replicated):
     def coordinates(self, x: jax.Array, hidden: bool) -> tuple[jax.Array, jax.Array]:
         if not hidden:
             return super().coordinates(x, hidden)
-        return _numbers(len(x), ("data",)), _numbers(x.shape[1], ("model",))
+        return _numbers(len(x), self.real("data")), _numbers(x.shape[1], ("model",))
 
 
 @dataclass(frozen=True)
@@ -168,8 +180,14 @@ class Towers(Column):
     """2012: both devices see the same examples, and each has half of every layer's filters or units."""
 
     towers = 2
-    batch_axes = ("data",)
-    features = P("data", None, None, "model")
+
+    @property
+    def batch_axes(self) -> tuple[str, ...]:
+        return self.real("data")
+
+    @property
+    def features(self) -> P:
+        return P(self.batch_axes, None, None, "model")
 
     def all_channels(self, x: jax.Array) -> jax.Array:
         return self.send(lax.all_gather, x, axis=3, tiled=True)  # for conv3, and for the head
@@ -202,11 +220,11 @@ LAYOUTS: dict[str, type[Replicated]] = {
 }
 
 
-def copies(spec: P) -> tuple[str, ...]:
-    """The mesh axes along which an array with this spec is repeated."""
-    return tuple(axis for axis in EVERYWHERE if axis not in spec)
+def make_layout(name: str, data: int, model: int, wire: str) -> Replicated:
+    """With nobody to share the dense layers, every layout is `replicated`."""
+    return (LAYOUTS[name] if model > 1 else Replicated)(data, model, wire)
 
 
 def _numbers(count: int, axes: tuple[str, ...]) -> jax.Array:
     """The global numbers of this device's `count` items, of an axis that is split over `axes`."""
-    return count * lax.axis_index(axes) + jnp.arange(count)
+    return count * (lax.axis_index(axes) if axes else 0) + jnp.arange(count)

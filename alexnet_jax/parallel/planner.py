@@ -6,7 +6,7 @@ from alexnet_jax.config import Mesh
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import BatchNorm, Conv, Dense, Network
 from alexnet_jax.parallel.cost import Cost, Hardware, predict
-from alexnet_jax.parallel.layouts import LAYOUTS, Hybrid, Replicated, Rounds, Towers
+from alexnet_jax.parallel.layouts import LAYOUTS, Hybrid, Replicated, Rounds, Towers, make_layout
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,13 @@ def rank(network: Network, wish: Mesh, devices: int, batch: int, precision: str,
             if objection := _objection(network, layout, batch // devices, wish.update_every_round):
                 objections.append(f"The {name} layout {objection}.")
                 continue
+            layout = make_layout(name, layout.data, model, layout.wire)
             passes = model if wish.update_every_round else 1
             plans.append(Plan(name, layout, predict(network, layout, batch, precision, hardware, passes)))
     if not plans:
         raise UserError(objections[0])
     # A hybrid layout that splits nothing, or `replicated` on a model axis, is plain data parallelism again.
-    distinct = [plan for plan in plans if isinstance(plan.layout, Hybrid) == (plan.layout.model > 1)]
+    distinct = [plan for plan in plans if (plan.name == "replicated") == (plan.layout.model == 1)]
     return sorted(distinct or plans, key=lambda plan: plan.cost.predicted_seconds)
 
 

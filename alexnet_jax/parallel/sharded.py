@@ -14,7 +14,7 @@ from alexnet_jax.model.layers import Network, Row
 from alexnet_jax.model.modules import Head, Part, Training, Trunk
 from alexnet_jax.model.trained import Tree
 from alexnet_jax.ops.backend import Backend
-from alexnet_jax.parallel.layouts import EVERYWHERE, Replicated, Rounds, copies
+from alexnet_jax.parallel.layouts import Replicated, Rounds
 
 type Prepare = Callable[[jax.Array, jax.Array], jax.Array]  # a device's images and their places -> inputs
 
@@ -22,7 +22,7 @@ type Prepare = Callable[[jax.Array, jax.Array], jax.Array]  # a device's images 
 def make_mesh(devices: Sequence[Any], layout: Replicated) -> Mesh:
     """Neighbours in `devices` share the dense layers, so the model axis stays inside a host where it fits."""
     grid = np.array(devices).reshape(layout.data, layout.model)
-    return Mesh(grid, EVERYWHERE, axis_types=(AxisType.Auto, AxisType.Auto))
+    return Mesh(grid, ("data", "model"), axis_types=(AxisType.Auto, AxisType.Auto))
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Sharded:
     ) -> tuple[jax.Array, Tree]:
         """Logits (of one round's examples, given a `turn`), and the head's new statistics."""
         layout = replace(self.layout, only=turn) if isinstance(self.layout, Rounds) else self.layout
-        module, specs = Head(self.network, layout), (layout.features, P(EVERYWHERE))
+        module, specs = Head(self.network, layout), (layout.features, P(layout.real("data", "model")))
         return self._apply(module, self.network.head_rows, "float32", specs, params, stats, features, training)
 
     def _apply(
@@ -91,7 +91,9 @@ class Sharded:
 
         @jax.shard_map(mesh=self.mesh, in_specs=in_specs, out_specs=(specs[1], self.specs(stats)))
         def local(params: Tree, stats: Tree, x: jax.Array, training: Training | None) -> tuple[jax.Array, Tree]:
-            params = jax.tree.map(lambda p, spec: _copy(p, copies(spec), gradient_wire), params, in_specs[0])
+            params = jax.tree.map(
+                lambda p, spec: _copy(p, self.layout.copies(spec), gradient_wire), params, in_specs[0]
+            )
             y, changed = module.apply({"params": params, "stats": stats}, x, training, mutable="stats")
             return y, changed["stats"]
 

@@ -46,4 +46,5 @@ def read_model(model: str | Path) -> Trained:
     shapes = jax.tree.map(lambda x: x.update(sharding=host), weight_shapes(record.network))
     checkpoints, name = Checkpoints(folder, writing=False), "average" if record.config.average else "weights"
     weights = checkpoints.newest(lambda n: checkpoints.restore(checkpoints.progress(n)["best_step"] or n, name, shapes))
-    return Trained(record.network, *jax.device_get(weights), record.classes, record.preprocessing)
+    params, stats = jax.device_get(weights)
+    return Trained(record.network, params, stats, record.classes, record.preprocessing)

@@ -17,19 +17,14 @@ class Window:
 
     steps: int = 0
     loss: float = 0.0
+    error: float = 0.0
     seconds: float = 0.0
     waited: float = 0.0  # for input
     alive: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def __iadd__(self, other: "Window") -> "Window":
-        alive = {name: units | self.alive.get(name, False) for name, units in other.alive.items()}
-        return Window(
-            self.steps + other.steps,
-            self.loss + other.loss,
-            self.seconds + other.seconds,
-            self.waited + other.waited,
-            alive,
-        )
+    def __add__(self, other: "Window") -> "Window":
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items() if name != "alive"}
+        return Window(**sums, alive={name: units | self.alive.get(name, False) for name, units in other.alive.items()})
 
     @property
     def input_wait(self) -> float:

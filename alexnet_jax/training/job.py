@@ -84,7 +84,7 @@ class Job:
             config.accumulate,
             frozen_layers(stage, self.record.network),
             cached=self._can_cache(stage),
-            round_rate=round_rate if config.mesh.update_every_round else None,
+            round_rate=round_rate if config.mesh.update_every_round and rounds > 1 else None,
         )
         return Phase(stage, start, end, rate * stage.rate, stage.schedule or config.schedule, step)
 
@@ -181,15 +181,16 @@ def _check_needs(config: Config, devices: int) -> None:
 
 
 def frozen_layers(stage: Stage, network: Network) -> frozenset[str]:
-    names = [row.name for row in network.rows]
-    choices = {"head": len(network.trunk)} | {
-        row.name: names.index(row.name) for row in network.rows if row.multiplications
-    }
+    """The convolutions and dense layers before the stage's first, each with the rest of its block."""
+    blocks = [row.name for row in network.rows if row.multiplications]
+    convolutions = sum(row.multiplications > 0 for row in network.trunk_rows)
+    choices = {"head": convolutions} | {name: index for index, name in enumerate(blocks)}
     if stage.first_layer not in choices:
         raise UserError(f"A stage's first layer is {stage.first_layer}, but must be one of: {', '.join(choices)}.")
-    if stage.cached_views and choices[stage.first_layer] < len(network.trunk):
+    if stage.cached_views and choices[stage.first_layer] < convolutions:
         raise UserError(f"A stage that trains {stage.first_layer} cannot cache features. Set its cached views to 0.")
-    return frozenset(names[: choices[stage.first_layer]])
+    before = blocks[: choices[stage.first_layer]]
+    return frozenset(row.name for row in network.rows if row.name.partition("_")[0] in before)
 
 
 def default_precision() -> str:

@@ -141,12 +141,12 @@ class Loop:
             self.observe(*late, flush=True)
 
     def observe(self, step: int, metrics: Metrics, rate: float, waited: float, flush: bool = False) -> bool:
-        loss, alive, stop = jax.device_get(metrics)
+        loss, error, alive, stop = jax.device_get(metrics)
         if not np.isfinite(loss):
             kept = f"The checkpoint of step {self.saved} is kept. " if self.saved else ""
             raise UserError(f"The loss is {loss} at step {step}. {kept}Start again with a lower --learning-rate.")
         now = time.perf_counter()
-        latest, self.clock = Window(1, float(loss), now - self.clock, waited, alive), now
+        latest, self.clock = Window(1, float(loss), float(error), now - self.clock, waited, alive), now
         self.progress.seconds += latest.seconds
         self.window += latest
         if self.job.data:
@@ -160,6 +160,7 @@ class Loop:
                 "images_per_second": speed,
                 "input_wait": window.input_wait,
             }
+            row |= {"error": window.error / window.steps}
             self.write(step, row | {"learning_rate": rate, "dead": window.dead, "seconds": self.progress.seconds})
             if not console.is_terminal:
                 left = (self.job.steps - step) * self.job.batch / speed

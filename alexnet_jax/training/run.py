@@ -51,10 +51,6 @@ def train_here(config: Config) -> None:
         elif not _train(job, first, stack):
             return
         if first:
-            if not (job.folder / files.REPORT).exists():
-                from alexnet_jax.report.page import write_report
-
-                write_report([job.folder])
             describe_results(job)
 
 
@@ -112,8 +108,16 @@ def _finish(job: Job, loop: Loop, first: bool) -> None:
     if not weights.params["conv1"]["kernel"].is_fully_addressable:
         weights = jax.jit(lambda weights: weights, out_shardings=job.model.on(P()))(weights)
     if first:
-        record = job.record
-        trained = Trained(record.network, *jax.device_get(weights), record.classes, record.preprocessing)
+        record, (params, stats) = job.record, jax.device_get(weights)
+        trained = Trained(record.network, params, stats, record.classes, record.preprocessing)
         write_native(trained, job.folder / files.MODEL)
         results = {"step": step, "scores": {name: asdict(value) for name, value in scores.items()}}
-        files.write_json(job.folder / files.RESULTS, results)
+        mesh = {"layout": job.plan.name, "data": job.plan.layout.data, "model": job.plan.layout.model}
+        files.write_json(job.folder / files.RESULTS, results | {"mesh": mesh})
+
+        from alexnet_jax.report.page import write_report
+
+        try:
+            write_report([job.folder], job.data)
+        except UserError as error:
+            note(f"The run is finished, but has no new report. {error}")

@@ -15,6 +15,7 @@ from alexnet_jax.config import Augment, Optimizer, Preprocessing
 from alexnet_jax.model.layers import CLASSIFIER
 from alexnet_jax.model.modules import Training, normalise, weight_shapes
 from alexnet_jax.model.trained import Tree, Weights
+from alexnet_jax.ops.backend import compiler_options
 from alexnet_jax.parallel.layouts import Rounds
 from alexnet_jax.parallel.sharded import Sharded, own
 from alexnet_jax.training.optimizers import update_rule
@@ -34,8 +35,14 @@ class Controls(NamedTuple):
     rate: Any
 
 
+class Fit(NamedTuple):
+    loss: jax.Array
+    error: jax.Array  # top-1, on the batch as augmented and under dropout
+
+
 class Metrics(NamedTuple):
     loss: jax.Array
+    error: jax.Array
     alive: dict[str, jax.Array]  # for each layer's units, whether any gradient reached them
     stop: jax.Array  # whether any process was told to stop
 
@@ -63,17 +70,17 @@ class Step:
         key = jax.random.fold_in(jax.random.key(controls.seed), controls.step)
         training = Training(key, jnp.arange(len(labels)), self.frozen)
         if self.round_rate is None:
-            loss, stats, grads = self.accumulated(state.weights, inputs, labels, training)
+            fit, stats, grads = self.accumulated(state.weights, inputs, labels, training)
             state = self.update(state, "head", grads, controls.rate)
         else:
-            state, loss, stats, grads = self.by_rounds(state, inputs, labels, training, controls.rate)
+            state, fit, stats, grads = self.by_rounds(state, inputs, labels, training, controls.rate)
         state = self.update(state, "trunk", grads, controls.rate)
         state = state._replace(weights=state.weights._replace(stats=stats))
         if state.average:
             decay = jnp.minimum(self.average, (1 + controls.step) / (10 + controls.step))  # forget the start
             state = state._replace(average=optax.incremental_update(state.weights, state.average, 1 - decay))
         alive = {name: g["bias"] != 0 for name, g in grads.items() if "bias" in g and name != CLASSIFIER}
-        return state, Metrics(loss, alive, stop.any())
+        return state, Metrics(*fit, alive, stop.any())
 
     def features(self, weights: Weights, inputs: jax.Array, training: Training) -> tuple[jax.Array, Tree]:
         if self.cached:
@@ -87,48 +94,51 @@ class Step:
             images = augment(images, keys, self.augmentation, np.zeros((3, 3)) if self.pca is None else self.pca)
         return normalise(images, self.preprocessing).astype(self.precision)
 
-    def loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+    def fit(self, logits: jax.Array, labels: jax.Array) -> Fit:
         targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[1]), self.label_smoothing)
         if self.model.network.loss == "logistic":
-            return optax.sigmoid_binary_cross_entropy(logits, targets).sum(1).mean()
-        return optax.softmax_cross_entropy(logits, targets).mean()
+            losses = optax.sigmoid_binary_cross_entropy(logits, targets).sum(1)
+        else:
+            losses = optax.softmax_cross_entropy(logits, targets)
+        return Fit(losses.mean(), (logits.argmax(1) != labels).mean())
 
     def gradients(
         self, weights: Weights, inputs: jax.Array, labels: jax.Array, training: Training
-    ) -> tuple[jax.Array, Tree, Tree]:
-        """The loss, the new statistics, and the gradients of what is not frozen."""
+    ) -> tuple[Fit, Tree, Tree]:
+        """The fit, the new statistics, and the gradients of what is not frozen."""
 
-        def objective(learning: Tree) -> tuple[jax.Array, Tree]:
+        def objective(learning: Tree) -> tuple[jax.Array, tuple[Fit, Tree]]:
             now = weights._replace(params=weights.params | learning)
             features, trunk_stats = self.features(now, inputs, training)
             logits, head_stats = self.model.head(*now, features, training)
-            return self.loss(logits, labels), weights.stats | trunk_stats | head_stats
+            fit = self.fit(logits, labels)
+            return fit.loss, (fit, weights.stats | trunk_stats | head_stats)
 
-        (loss, stats), grads = jax.value_and_grad(objective, has_aux=True)(self.learning(weights.params))
-        return loss, stats, grads
+        grads, (fit, stats) = jax.grad(objective, has_aux=True)(self.learning(weights.params))
+        return fit, stats, grads
 
     def accumulated(
         self, weights: Weights, inputs: jax.Array, labels: jax.Array, training: Training
-    ) -> tuple[jax.Array, Tree, Tree]:
+    ) -> tuple[Fit, Tree, Tree]:
         """`gradients`, over micro-batches. Each takes every so-manyth example, so none changes device."""
         if self.accumulate == 1:
             return self.gradients(weights, inputs, labels, training)
 
-        def add(carry: tuple[Tree, Tree], micro: tuple[jax.Array, ...]) -> tuple[tuple[Tree, Tree], jax.Array]:
+        def add(carry: tuple[Tree, Tree], micro: tuple[jax.Array, ...]) -> tuple[tuple[Tree, Tree], Fit]:
             (stats, total), (inputs, labels, places) = carry, micro
             now = weights._replace(stats=stats)
-            loss, stats, grads = self.gradients(now, inputs, labels, replace(training, places=places))
-            return (stats, optax.tree.add_scale(total, 1 / self.accumulate, grads)), loss
+            fit, stats, grads = self.gradients(now, inputs, labels, replace(training, places=places))
+            return (stats, optax.tree.add_scale(total, 1 / self.accumulate, grads)), fit
 
         batch = inputs, labels, training.places
         micros = tuple(x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1) for x in batch)
         zeros = optax.tree.zeros_like(self.learning(weights.params))
-        (stats, grads), losses = jax.lax.scan(add, (weights.stats, zeros), micros)
-        return losses.mean(), stats, grads
+        (stats, grads), fits = jax.lax.scan(add, (weights.stats, zeros), micros)
+        return jax.tree.map(jnp.mean, fits), stats, grads
 
     def by_rounds(
         self, state: State, inputs: jax.Array, labels: jax.Array, training: Training, rate: jax.Array
-    ) -> tuple[State, jax.Array, Tree, Tree]:
+    ) -> tuple[State, Fit, Tree, Tree]:
         """The paper's variable batch size: one pass through the trunk, and K updates of the head."""
         layout, weights = self.model.layout, state.weights
         assert isinstance(layout, Rounds) and self.round_rate is not None
@@ -136,20 +146,21 @@ class Step:
         def trunk(learning: Tree) -> tuple[jax.Array, Tree]:
             return self.features(weights._replace(params=weights.params | learning), inputs, training)
 
-        def head(learning: Tree, features: jax.Array, turn: int) -> jax.Array:
+        def head(learning: Tree, features: jax.Array, turn: int) -> tuple[jax.Array, Fit]:
             logits, _ = self.model.head(weights.params | learning, {}, features, training, turn)
             examples = replace(layout, only=turn).round_examples(len(labels) // self.model.mesh.size)
-            return self.loss(logits, labels[examples])
+            fit = self.fit(logits, labels[examples])
+            return fit.loss, fit
 
         features, backward, stats = jax.vjp(trunk, self.learning(weights.params, "trunk"), has_aux=True)
         results = []
         for turn in range(layout.model):
             learning = self.learning(state.weights.params, "head")
-            loss, (grads, feature_grads) = jax.value_and_grad(head, (0, 1))(learning, features, turn)
+            (grads, feature_grads), fit = jax.grad(head, (0, 1), has_aux=True)(learning, features, turn)
             state = self.update(state, "head", grads, rate * self.round_rate)
-            results.append((loss, feature_grads))
-        loss, feature_grads = jax.tree.map(lambda *parts: sum(parts) / len(parts), *results)
-        return state, loss, weights.stats | stats, backward(feature_grads)[0]
+            results.append((fit, feature_grads))
+        fit, feature_grads = jax.tree.map(lambda *parts: sum(parts) / len(parts), *results)
+        return state, fit, weights.stats | stats, backward(feature_grads)[0]
 
     def update(self, state: State, part: str, grads: Tree, rate: jax.Array) -> State:
         params, rule = self.learning(state.weights.params, part), update_rule(self.optimizer, rate)
@@ -188,6 +199,7 @@ class Step:
             in_shardings=(state, inputs, model.on(model.batch), everyone, model.on(P(model.mesh.axis_names))),
             out_shardings=(state, everyone),
             donate_argnums=0,
+            compiler_options=compiler_options(),
         )
 
     def lower(self, batch: int) -> jax.stages.Lowered:

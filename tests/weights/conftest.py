@@ -1,7 +1,3 @@
-import os
-import subprocess
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -9,16 +5,6 @@ from alexnet_jax.config import Model, Preprocessing
 from alexnet_jax.model.layers import BatchNorm
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.model.variants import build_network
-
-
-@pytest.fixture(scope="session")
-def run_torch():
-    """Runs a script in a folder, with the Python that has PyTorch."""
-    if not os.environ.get("TORCH_PYTHON"):
-        pytest.skip("TORCH_PYTHON is not set")
-    python = Path(os.environ["TORCH_PYTHON"]).absolute()
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONDONTWRITEBYTECODE": "1"}
-    return lambda script, folder: subprocess.run([python, "-c", script], cwd=folder, env=environment, check=True)
 
 
 @pytest.fixture(scope="session")

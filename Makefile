@@ -1,0 +1,41 @@
+# Each target first builds .venv if need be. PYTHON picks the interpreter, and EXTRAS=dev,cuda adds GPUs.
+PYTHON ?= python3
+EXTRAS ?= dev
+TORCH_PYTHON ?= .venv-torch/bin/python
+PYTEST = .venv/bin/pytest -q -n 2
+
+.PHONY: quickstart install test test-slow test-torch lint benchmark
+
+quickstart: install
+	.venv/bin/python launch/train.py --config configs/quickstart.py
+
+install: .venv/installed
+
+test: install
+	$(PYTEST) -m "not slow and not torch"
+
+test-slow: install
+	$(PYTEST) -m "slow and not torch"
+
+test-torch: install $(TORCH_PYTHON)
+	TORCH_PYTHON=$(TORCH_PYTHON) $(PYTEST) -m torch
+
+lint: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+benchmark: install $(TORCH_PYTHON)
+	TORCH_PYTHON=$(TORCH_PYTHON) .venv/bin/python benchmarks/speed.py --write
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("alexnet-jax needs Python 3.12 or later, and $(PYTHON) is %d.%d. Try: make PYTHON=python3.12" % sys.version_info[:2])'
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@
+
+# PyTorch is only an oracle and a peer, so it has an environment of its own.
+.venv-torch/bin/python:
+	$(PYTHON) -m venv .venv-torch
+	$@ -m pip install --quiet --no-compile -r benchmarks/peers/requirements.txt || { rm -rf .venv-torch; exit 1; }

@@ -1,0 +1,131 @@
+"""The paper's comparisons: tables of config overrides, run over seeds."""
+
+import runpy
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import alexnet_jax
+from alexnet_jax.config import Config, override, validate
+from alexnet_jax.console import note
+from alexnet_jax.errors import UserError
+
+type Changes = dict[str, Any]  # by dotted name, as on the command line
+
+
+@dataclass(frozen=True)
+class Study:
+    title: str
+    claim: str
+    arms: dict[str, Changes]
+
+
+NO_AUGMENTATION = {"augment.flip": False, "augment.translate": 0}
+UNREGULARISED = NO_AUGMENTATION | {"model.dropout": 0.0}
+TARGET_ERROR = 0.25  # the paper's yardstick of training speed
+
+STUDIES = {
+    "relu": Study(
+        "ReLU against tanh",
+        "ReLUs reach 25% training error on CIFAR-10 six times sooner.",
+        {"ReLU": UNREGULARISED, "tanh": UNREGULARISED | {"model.activation": "tanh"}},
+    ),
+    "lrn": Study(
+        "Local response normalisation",
+        "It lowers top-1 error by 1.4 points on ImageNet, and from 13% to 11% on CIFAR-10.",
+        {"without": {}, "with": {"model.lrn": "paper"}},
+    ),
+    "pooling": Study(
+        "Overlapping pooling",
+        "It lowers top-1 error by 0.4 points on ImageNet.",
+        {"overlapping": {}, "plain": {"model.pooling": "plain"}},
+    ),
+    "dropout": Study(
+        "Dropout",
+        "Without it the network overfits substantially. With it, converging takes about twice the steps.",
+        {"with": NO_AUGMENTATION, "without": UNREGULARISED},
+    ),
+    "augmentation": Study(
+        "Shifts and flips",
+        "Without them the network overfits substantially.",
+        {"with": {}, "without": NO_AUGMENTATION},
+    ),
+    "towers": Study(
+        "Two towers against one",
+        "Two towers lower top-1 error by 1.7 points against one tower with half the filters in conv1 to conv4.",
+        {
+            "two": {"model.towers": 2},
+            "one, half as wide": {"model.filters": (16, 32, 48, 48, 64)},
+            "one, as wide": {},
+        },
+    ),
+    "initialisation": Study(
+        "Initialisation",
+        "Gaussians of 0.01, with biases of 1 in most layers, speed up early learning by keeping ReLUs active.",
+        {"He": {}, "PyTorch": {"model.init": "pytorch"}, "paper": {"model.init": "paper"}},
+    ),
+}
+
+
+def load_study(name: str) -> Study:
+    """A built-in study, or the one that a Python file calls `study`."""
+    study = runpy.run_path(name).get("study") if Path(name).is_file() else STUDIES.get(name)
+    if not isinstance(study, Study):
+        raise UserError(f"No study {name}. Give a file that sets `study = Study(...)`, or: {', '.join(STUDIES)}.")
+    return study
+
+
+def run_study(name: str, base: Config, seeds: int) -> str:
+    """Train what is missing, write the table and the plot, and return the table.
+
+    A run's folder is named by its changes, so studies that have an arm in common share its runs.
+    """
+    study, folder = load_study(name), Path(base.out or "runs/studies")
+    configs = {arm: validate(override(base, changes)) for arm, changes in study.arms.items()}
+    runs: dict[str, list[Path]] = {arm: [] for arm in configs}
+    for seed in range(base.seed, base.seed + seeds):
+        for arm, changes in study.arms.items():
+            note(f"\n{study.title}: {arm}, seed {seed}")
+            words = quote(",".join(f"{key}={changes[key]}" for key in sorted(changes)).replace(" ", ""), "=,")
+            out = folder / (words or "base") / f"seed-{seed}"
+            runs[arm].append(alexnet_jax.train(configs[arm], seed=seed, out=str(out)))
+
+    from alexnet_jax.report.study import plot_study
+
+    stem, text = folder / Path(name).stem, table(study, runs)
+    Path(f"{stem}.md").write_text(text + "\n", "utf-8")
+    plot_study(Path(f"{stem}.png"), study.title, study.claim, runs)
+    note(f"\nWrote {stem}.md and {stem}.png")
+    return text
+
+
+def table(study: Study, runs: dict[str, list[Path]]) -> str:
+    """Mean ± standard deviation over the seeds, at the last step."""
+    from alexnet_jax.runs.metrics import read_metrics
+
+    lines = [
+        f"{study.title}. The claim: {study.claim}\n",
+        f"| | Top-1 % | Training error % | Epochs to {TARGET_ERROR:.0%} | Seconds to {TARGET_ERROR:.0%} | Dead % |",
+        "|---|---|---|---|---|---|",
+    ]
+    for arm, folders in runs.items():
+        columns = zip(*(_figures(read_metrics(folder)) for folder in folders), strict=True)
+        lines.append(f"| {' | '.join([arm, *map(_spread, columns)])} |")
+    return "\n".join(lines)
+
+
+def _figures(rows: list[dict[str, Any]]) -> tuple[float | None, ...]:
+    training, scored = ([row for row in rows if key in row] for key in ("loss", "top1"))
+    reached: dict[str, Any] = next((row for row in training if row["error"] <= TARGET_ERROR), {})
+    top1, last = 100 * scored[-1]["top1"] if scored else None, training[-1]
+    return top1, 100 * last["error"], reached.get("epoch"), reached.get("seconds"), 100 * last["dead"]
+
+
+def _spread(values: tuple[float | None, ...]) -> str:
+    found = [value for value in values if value is not None]
+    if not found:
+        return "–"
+    text = f"{statistics.mean(found):.1f}" + (f" ± {statistics.stdev(found):.1f}" if len(found) > 1 else "")
+    return text if len(found) == len(values) else f"{text} ({len(found)} of {len(values)})"

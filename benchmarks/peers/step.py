@@ -1,0 +1,126 @@
+"""PyTorch's training step for one of our layer tables, on noise. Prints images/s for each timed step, as JSON.
+
+Runs under PyTorch's own Python, and takes its settings as one JSON argument.
+"""
+
+import json
+import os
+import sys
+import time
+
+import torch
+from torch import nn
+
+
+class TowerLRN(nn.Module):
+    """A banded 1×1 convolution: far quicker than nn.LocalResponseNorm, which the defaults use."""
+
+    def __init__(self, channels: int, k: float, scale: float, towers: int, tuned: bool) -> None:
+        super().__init__()
+        self.k, self.towers, self.tuned = k, towers, tuned
+        self.stock = nn.LocalResponseNorm(5, 5 * scale, 0.75, k)
+        i, j = torch.arange(channels)[:, None], torch.arange(channels)
+        band = ((i - j).abs() <= 2) & (i * towers // channels == j * towers // channels)
+        self.register_buffer("band", scale * band[:, :, None, None].float())
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.tuned:
+            return torch.cat([self.stock(tower) for tower in x.chunk(self.towers, 1)], 1)
+        root = torch.rsqrt(self.k + nn.functional.conv2d(x * x, self.band))
+        return x * root * root.sqrt()
+
+
+def build(rows: list[dict], tuned: bool) -> nn.Sequential:
+    modules: list[nn.Module] = []
+    flat = False
+    for row in rows:
+        kind, layer, width = row["kind"], row["layer"], row["input"][-1]
+        if len(row["input"]) == 1 and not flat:
+            modules.append(nn.Flatten())
+            flat = True
+        if kind == "Conv":
+            before, after = row["edges"]
+            if before != after:
+                modules.append(nn.ZeroPad2d((before, after, before, after)))
+            shape = layer["filters"], layer["size"], layer["stride"], before if before == after else 0
+            modules.append(nn.Conv2d(width, *shape, groups=layer["groups"], bias=row["bias"]))
+        elif kind == "Pool":
+            modules.append(nn.MaxPool2d(layer["size"], layer["stride"], ceil_mode=bool(layer["padding"])))
+        elif kind == "AverageTo" and (row["input"][0] != layer["size"] or not tuned):
+            modules.append(nn.AdaptiveAvgPool2d(layer["size"]))
+        elif kind == "LRN":
+            modules.append(TowerLRN(width, **layer, tuned=tuned))
+        elif kind == "BatchNorm":
+            modules.append((nn.BatchNorm1d if flat else nn.BatchNorm2d)(width))
+        elif kind == "ReLU":
+            modules.append(nn.ReLU(inplace=True))
+        elif kind == "Dropout":
+            modules.append(nn.Dropout(layer["rate"]))
+        elif kind == "Dense":
+            modules.append(nn.Linear(width, layer["units"], bias=row["bias"]))
+    return nn.Sequential(*modules)
+
+
+def batches(settings: dict, device: str, order: torch.memory_format):
+    """Noise that stays on the device, or torchvision's loader on a folder of JPEGs."""
+    batch, size = settings["batch"] // settings["processes"], settings["rows"][0]["input"][0]
+    if not settings.get("folder"):
+        noise = (
+            torch.randn(batch, 3, size, size).to(device, memory_format=order),
+            torch.randint(10, (batch,)).to(device),
+        )
+        while True:
+            yield noise
+    from torchvision import datasets, transforms
+
+    steps = [transforms.Resize(256), transforms.RandomCrop(size), transforms.RandomHorizontalFlip()]
+    steps += [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
+    images = datasets.ImageFolder(settings["folder"], transforms.Compose(steps))
+    loader = torch.utils.data.DataLoader(
+        images, batch, True, num_workers=settings["workers"], drop_last=True, pin_memory=device == "cuda"
+    )
+    while True:
+        for x, labels in loader:
+            yield x.to(device, memory_format=order, non_blocking=True), labels.to(device, non_blocking=True)
+
+
+def main(rank: int, settings: dict) -> None:
+    tuned, processes, device = settings["tuned"], settings["processes"], settings["device"]
+    order = torch.channels_last if tuned else torch.contiguous_format
+    torch.backends.cudnn.benchmark = tuned
+    model = build(settings["rows"], tuned).to(device, memory_format=order)
+    if processes > 1:
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[rank::processes])
+        torch.set_num_threads(len(cores) // processes)
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", f"file://{settings['store']}", rank=rank, world_size=processes)
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=tuned, static_graph=tuned)
+    if settings["compiled"]:
+        model = torch.compile(model)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4, fused=tuned or None)
+    stream, marks = batches(settings, device, order), [time.perf_counter()]
+    for _ in range(settings["windows"]):
+        for _ in range(settings["window"]):
+            x, labels = next(stream)
+            with torch.autocast(device, torch.bfloat16, enabled=settings["precision"] == "bfloat16"):
+                loss = nn.functional.cross_entropy(model(x), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        loss.item()
+        marks.append(time.perf_counter())
+    if rank == 0:
+        print(
+            json.dumps(
+                [settings["window"] * settings["batch"] / (b - a) for a, b in zip(marks, marks[1:], strict=False)]
+            )
+        )
+
+
+if __name__ == "__main__":
+    given = json.loads(sys.argv[1])
+    if given["processes"] > 1:
+        torch.multiprocessing.spawn(main, (given,), given["processes"])
+    else:
+        main(0, given)

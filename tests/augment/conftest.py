@@ -1,1 +1,0 @@
-from tests.weights.conftest import run_torch  # noqa: F401

@@ -1,0 +1,109 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from alexnet_jax.cli.main import COMMANDS, run
+from tests import tiny
+
+
+@pytest.fixture
+def alexnet(capsys):
+    def command(*arguments, status=0):
+        got = run([str(argument) for argument in arguments])
+        out, errors = capsys.readouterr()
+        assert got == status, errors
+        return json.loads(out) if "--json" in arguments and not status else out + errors
+
+    return command
+
+
+def test_eval_predict_export_and_report_of_a_moved_run(alexnet, finished_run, photos, tmp_path):
+    run_folder, exported = shutil.copytree(finished_run, tmp_path / "moved"), tmp_path / "model.safetensors"
+    scores = alexnet("eval", run_folder, "--data", photos, "--ten-crop", "--json")
+    assert (scores["top1"], scores["top5"], scores["count"], scores["unreadable"]) == (1, 1, 15, 0)
+    alexnet("export", run_folder, exported)
+    assert "exists" in alexnet("export", run_folder, exported, status=1)
+    (tmp_path / "empty.jpg").touch()
+    answers = alexnet("predict", exported, photos / "val", tmp_path / "empty.jpg", "--json")
+    assert len(answers) == 15 and all(row["top"][0]["label"] == row["file"].split("/")[-2] for row in answers)
+    assert "empty.jpg" in alexnet("predict", exported, tmp_path / "empty.jpg", status=1)
+    (run_folder / "report.html").unlink()
+    alexnet("report", run_folder)
+    assert "green" in (run_folder / "report.html").read_text()
+
+
+def test_prepare(alexnet, photos):
+    summary = alexnet("prepare", photos, "--config", tiny.__file__, "--json")
+    assert summary["classes"] == list(tiny.COLOURS)
+    assert (summary["splits"], summary["skipped"]) == ({"train": 36, "val": 15}, 0)
+
+
+def test_plan_needs_neither_data_nor_devices(alexnet):
+    plans = alexnet("plan", "--config", "imagenet_8gpu", "--devices", 8, "--precision", "float32", "--json")
+    sent = {(plan["layout"], plan["model"]): round(plan["bytes_sent_per_device"] / 1e6) for plan in plans}
+    assert (sent["replicated", 1], sent["column", 8], sent["row", 8]) == (428, 120, 91)
+    assert "--batch-size 1020" in alexnet("plan", "--config", "imagenet_8gpu", "--devices", 6)
+    slow, fast = (
+        alexnet("plan", "--config", "imagenet_8gpu", "--devices", 64, "--network-gbytes", rate, "--json")[0]
+        for rate in (0.1, 100)
+    )
+    assert slow["predicted_seconds"] > 10 * fast["predicted_seconds"]
+
+
+def test_plan_measures(alexnet):
+    flags = "--config", tiny.__file__, "--devices", 2, "--fake-devices", 2, "--mesh.layout", "row", "--measure"
+    assert "measured" in alexnet("plan", *flags)
+
+
+def test_a_users_study_shares_and_resumes_its_runs(alexnet, photos, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from alexnet_jax.training.studies import Study\n"
+        "study = Study('Rates', 'Some rate is needed.', {'usual': {}, 'none': {'learning_rate': 1e-12}})"
+    )
+    flags = tmp_path / "mine.py", "--config", tiny.__file__, "--data", photos, "--out", tmp_path, "--seeds", 1
+    assert "| usual | 100.0 |" in alexnet("study", *flags)
+    assert alexnet("study", *flags).count("is finished") == 2 and (tmp_path / "mine.png").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--config nope", "one of: ablation, caltech256"),
+        ("--config quickstart --data /no/such/folder", "/no/such/folder"),
+        ("--config quickstart --mesh.layot row", "Did you mean --mesh.layout?"),
+        ("--config quickstart --model.variant vgg", "invalid choice 'vgg'"),
+        ("--config quickstart --steps many", "--steps"),
+        ("--config quickstart --steps 0", "--steps is 0, but must be more than 0"),
+        ("--config quickstart --learning-rate nan", "--learning-rate is nan"),
+        ("--config quickstart --fake-devices 4 --batch-size 30", "--batch-size 28 or 32"),
+        ("--config quickstart --fake-devices 2 --mesh.model 4", "--fake-devices"),
+        ("--config quickstart --stages.0.first-layer conv9", "one of: head, conv1"),
+        ("--config quickstart --init missing.pth", "missing.pth"),
+        ("--config imagenet_8gpu", "needs --data"),
+        ("--config imagenet_8gpu --data synthetic --fake-devices 2", "needs 8 devices"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(alexnet, tmp_path, flags, message):
+    said = alexnet("train", *flags.split(), "--out", tmp_path / "run", "--pack-dir", tmp_path / "packs", status=1)
+    assert message in said and said.count("\n") == 1 and not list(tmp_path.iterdir())
+
+
+def test_a_broken_config_file_is_named_with_its_line(alexnet, tmp_path):
+    (tmp_path / "mine.py").write_text("from alexnet_jax import Config\ndef get_config():\n    return Config(epocs=3)")
+    assert "mine.py, line 3: TypeError" in alexnet("train", "--config", tmp_path / "mine.py", status=1)
+
+
+def test_help_does_not_import_jax():
+    script = "import sys; from alexnet_jax.cli.main import run\ntry: run(['--help'])\nfinally: print(*sys.modules)"
+    out = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert all(name in out for name in COMMANDS) and not {"jax", "numpy"} & set(out.split())
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_help(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run([name, "--help"])
+    assert f"usage: alexnet {name}" in capsys.readouterr().out

@@ -1,0 +1,164 @@
+"""The real loop, on a tiny network."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import alexnet_jax
+from alexnet_jax import UserError, train
+from alexnet_jax.config import Optimizer, Schedule, Stage, override
+from alexnet_jax.runs.folder import checkpoint_steps
+from alexnet_jax.training.validation import Validator
+from tests.tiny import COLOURS, TINY, assert_same_run, losses, rows, write_colours
+
+
+def test_a_run_learns_and_leaves_a_whole_folder(finished_run):
+    assert rows(finished_run, "top1")[-1]["top1"] == 1
+    assert [row["step"] for row in rows(finished_run)] == list(range(1, 41))
+    assert losses(finished_run)[0] == pytest.approx(np.log(3), abs=0.05)
+    assert all(row["images_per_second"] > 0 and 0 <= row["input_wait"] <= 1 for row in rows(finished_run))
+    assert json.loads((finished_run / "config.json").read_text())["classes"] == list(COLOURS)
+    assert next(finished_run.glob("events.out.tfevents.*")).stat().st_size > 1000
+    assert (finished_run / "report.html").exists()
+
+
+def test_resume_is_exact_with_other_workers_a_moved_source_and_a_relative_folder(
+    photos, finished_run, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    run = train(TINY, data=photos, out="runs/a", stop_at=7, workers=2)
+    assert checkpoint_steps(run) == [7] and alexnet_jax.load("runs/a").classes == list(COLOURS)
+    with (run / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 8, "loss": 9.0}\n{"step": 9, "lo')
+    train(TINY, data=photos, out="runs/a", stop_at=23, workers=0)
+    train(TINY, data=shutil.copytree(photos, tmp_path / "moved"), out="runs/a", workers=3)
+    assert_same_run(run, finished_run)
+
+
+def test_a_checkpoint_resumes_on_any_mesh(photos, finished_run, tmp_path):
+    for stop, devices, mesh in [(5, 4, {"layout": "row", "model": 2}), (10, 8, {"layout": "exchange"}), (12, 1, {})]:
+        changes = {f"mesh.{name}": value for name, value in mesh.items()}
+        train(override(TINY, changes), data=photos, out=tmp_path, stop_at=stop, fake_devices=devices)
+    assert losses(tmp_path) == pytest.approx(losses(finished_run)[:12], rel=1e-3)
+
+
+def test_a_finished_run_is_left_alone_and_another_config_is_refused(photos, finished_run, tmp_path):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    train(TINY, data=photos, out=run)
+    with pytest.raises(UserError, match=r"--seed 0 \(now 1\), --optimizer.name nesterov \(now sgd\)"):
+        train(TINY, data=photos, out=run, seed=1, optimizer=Optimizer())
+    with pytest.raises(UserError, match="--steps 40"):
+        train(TINY, data=photos, out=run, steps=None)
+    write_colours(tmp_path / "other" / "train", 12, seed=5)
+    with pytest.raises(UserError, match="other images"):
+        train(TINY, data=tmp_path / "other", out=run)
+    assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+
+
+def falling_accuracy(monkeypatch):
+    real, falling = Validator.__call__, iter(np.linspace(0.9, 0.1, 20).tolist())
+    monkeypatch.setattr(Validator, "__call__", lambda *args: replace(real(*args), top1=next(falling), loss=1.0))
+
+
+def test_the_best_and_the_newest_both_survive(photos, tmp_path, monkeypatch):
+    falling_accuracy(monkeypatch)
+    train(TINY, data=photos, out=tmp_path, eval_every=5, checkpoint_every=5, stop_at=25)
+    assert checkpoint_steps(tmp_path) == [25, 20, 5]
+    paused = alexnet_jax.load(tmp_path).weights
+    train(TINY, data=photos, out=tmp_path)
+    assert checkpoint_steps(tmp_path) == [40, 30, 5] and len(losses(tmp_path)) == 40
+    np.testing.assert_equal(alexnet_jax.load(tmp_path).weights.params, paused.params)
+
+
+def test_test_images_choose_nothing(photos, tmp_path, monkeypatch):
+    falling_accuracy(monkeypatch)
+    data = shutil.copytree(photos, tmp_path / "data")
+    (data / "val").rename(data / "Test")
+    run = train(TINY, data=data, out=tmp_path / "run")
+    assert {row["split"] for row in rows(run, "top1")} == {"test"}
+    assert json.loads((run / "results.json").read_text())["step"] == 40
+
+
+def test_plateaus_cut_the_rate_across_a_resume(photos, tmp_path, monkeypatch):
+    falling_accuracy(monkeypatch)
+    config = replace(TINY, schedule=Schedule("plateau", patience=1), steps=24)  # an epoch is 4 steps
+    train(config, data=photos, out=tmp_path, stop_at=9)
+    train(config, data=photos, out=tmp_path)
+    assert [row["learning_rate"] for row in rows(tmp_path)] == pytest.approx([0.03] * 12 + [0.003] * 8 + [0.0003] * 4)
+
+
+def test_a_default_batch_shrinks_and_nothing_held_out_skips_evaluation(tmp_path, capsys):
+    write_colours(tmp_path / "data", 1)
+    run = train(TINY, data=tmp_path / "data", out=tmp_path / "run", steps=3, fake_devices=2)
+    said = capsys.readouterr().err
+    assert "batch shrinks to 2" in said and "evaluation is skipped" in said
+    assert np.isfinite(losses(run)).all() and not rows(run, "top1")
+    assert all(np.isfinite(array).all() for array in load_file(run / "model.safetensors").values())
+
+
+STAGES = (Stage(first_layer="head", cached_views=2, optimizer=Optimizer("adam")), Stage(first_layer="conv3", rate=0.1))
+
+
+def test_stages_freeze_resume_and_average(photos, finished_run, tmp_path):
+    config = replace(TINY, init=str(finished_run), stages=STAGES, steps=20, average=0.9, fake_devices=2, eval_every=99)
+    config = override(config, {"model.head": "bottleneck", "mesh.layout": "row", "data": str(photos)})
+    whole, source = train(config, out=tmp_path / "whole"), alexnet_jax.load(finished_run).weights
+    for stop in (4, 10, 13, None):
+        pieces = train(config, out=tmp_path / "pieces", stop_at=stop)
+        if stop == 10:
+            frozen = alexnet_jax.load(pieces).weights
+            np.testing.assert_allclose(frozen.params["conv5"]["kernel"], source.params["conv5"]["kernel"], rtol=1e-6)
+            stored = (pieces / "checkpoints/10/optimizer/_METADATA").read_text()
+            assert "fc6" in stored and "conv" not in stored
+    assert_same_run(pieces, whole)
+    tuned = alexnet_jax.load(whole).weights
+    np.testing.assert_allclose(tuned.stats["conv2_bn"]["var"], source.stats["conv2_bn"]["var"], rtol=1e-6)
+    assert not np.allclose(tuned.params["conv3"]["kernel"], source.params["conv3"]["kernel"], rtol=1e-5)
+
+
+def test_init_keeps_the_head_and_picks_the_classifiers_units_by_name(finished_run, tmp_path):
+    write_colours(tmp_path / "data", 4, colours={name: COLOURS[name] for name in ("green", "red")})
+    run = train(TINY, data=tmp_path / "data", out=tmp_path / "run", init=finished_run, steps=1, learning_rate=1e-20)
+    source, got = (alexnet_jax.load(folder).weights.params for folder in (finished_run, run))
+    np.testing.assert_equal(got["fc7"], source["fc7"])
+    np.testing.assert_equal(got["fc8"]["kernel"], source["fc8"]["kernel"][:, 1:])
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(photos, tmp_path):
+    config = replace(TINY, stages=(Stage(), Stage(rate=1e9)), data=str(photos), checkpoint_every=1)
+    with pytest.raises(UserError, match=r"(loss is \w+ at|not finite after) step 2\d"):
+        train(config, out=tmp_path)
+    assert checkpoint_steps(tmp_path)[0] >= 20
+    assert np.isfinite(alexnet_jax.load(tmp_path).logits(next(photos.rglob("*.png")))).all()
+
+
+@pytest.mark.parametrize("damage", ["flip", "truncate", "note"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(photos, finished_run, tmp_path, capsys, damage):
+    train(TINY, data=photos, out=tmp_path, stop_at=25)
+    newest = tmp_path / "checkpoints" / "25"
+    for path in (newest / ("note" if damage == "note" else "weights")).rglob("*"):
+        if path.is_file() and (damage == "note" or path.parent.name == "d"):
+            content = path.read_bytes()
+            path.write_bytes(bytes(byte ^ 1 for byte in content) if damage == "flip" else content[: len(content) // 2])
+    train(TINY, data=photos, out=tmp_path)
+    said = capsys.readouterr().err
+    assert "Checkpoint 25" in said and "Resuming at step 20" in said
+    assert_same_run(tmp_path, finished_run)
+
+
+def test_other_peoples_files_and_newer_formats_are_refused(photos, finished_run, tmp_path):
+    for name in ("config.json", "report.html"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / name).write_text("{}")
+        with pytest.raises(UserError, match=name):
+            train(TINY, data=photos, out=tmp_path / name)
+        assert [path.read_text() for path in (tmp_path / name).iterdir()] == ["{}"]
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    (run / "config.json").write_text((run / "config.json").read_text().replace('"run_format": 1', '"run_format": 2'))
+    with pytest.raises(UserError, match="run format 2"):
+        alexnet_jax.load(run)
