@@ -59,7 +59,7 @@ class Input:
     normalize: Literal["data", "imagenet", "mean"] = "data"
     """data: its own mean and deviation. imagenet: torchvision's. mean: 0-255 values less the mean, as in 2012."""
     val_fraction: float | None = None
-    """Held out of the training images if the data has no validation split. None: a tenth, unless it has a test split."""
+    """Held out for validation if the data has no such split. None: a tenth, unless it has a test split."""
     test_fraction: float = 0.0
     """Held out as test images if the data has no test split."""
     train_per_class: int | None = None

@@ -49,7 +49,7 @@ def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
     from alexnet_jax.data.images import find_pictures
 
-    files = []
+    files: list[Path] = []
     for path in options.paths:
         if not path.exists():
             raise UserError(f"{path} does not exist.")

@@ -30,7 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
     """The process's entry point, and its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] in (["train"], ["eval"], ["plan"], ["study"], ["predict"]):
-        restart_with_tuned_allocator()
+        restart_on_huge_pages()
     return run(arguments)
 
 
@@ -57,8 +57,8 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def restart_with_tuned_allocator() -> None:
-    """On a CPU, XLA maps about 1 GB of scratch in every step. Faulting it in small pages costs a quarter of the step."""
+def restart_on_huge_pages() -> None:
+    """On a CPU, XLA maps 1 GB of scratch in every step. Faulting it in small pages costs a quarter of the step."""
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     if sys.platform == "linux" and "glibc.malloc" not in tunables:
         tunables = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")

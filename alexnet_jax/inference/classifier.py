@@ -91,7 +91,7 @@ class Classifier:
         """A layer's output for uint8 crops, split over as many of this process's devices as divide them."""
         count = math.gcd(len(crops), jax.local_device_count())
         if count not in self._placed:
-            mesh = jax.sharding.Mesh(jax.local_devices()[:count], "data", axis_types=jax.sharding.AxisType.Auto)
+            mesh = jax.sharding.Mesh(jax.local_devices()[:count], ("data",), axis_types=(jax.sharding.AxisType.Auto,))
             self._placed[count] = mesh, jax.device_put(self.weights, jax.NamedSharding(mesh, P()))
         mesh, weights = self._placed[count]
         return _layer(weights, crops, self.network, self.preprocessing, name, mesh)

@@ -96,7 +96,7 @@ VARIANTS = {
 # New heads for a pretrained trunk.
 HEADS: dict[str, Block] = {
     "bottleneck": (Dropout(0.5), Dense(128), BatchNorm(), ReLU(), Dropout(0.3)),
-    "linear": (Root(), BatchNorm(), Dropout(0.5)),
+    "linear": (Root(), Dropout(0.5)),
 }
 # fmt: on
 

@@ -28,11 +28,11 @@ class Hardware:
 # quarters of their bandwidths. The CPU's arithmetic is one core's, counted as if convolved directly.
 HARDWARE = {
     "h100-nvlink": Hardware(35, 300, 2500, 340, 300, 15, 8),
-    "h100-ethernet": Hardware(35, 300, 2500, 340, 2.5, 30, 8),  # 25 Gbit/s between hosts
+    "h100-ethernet": Hardware(35, 300, 2500, 340, 2.5, 15, 8),  # 25 Gbit/s between hosts
     "pcie": Hardware(40, 80, 750, 12, 1, 30, 4),  # RTX 4090s through the host, 10 Gbit/s between hosts
     "cpu": Hardware(0.35, 0.35, 15, 1.5, 0.12, 200, 64),
 }
-INPUT_RATES = {"jpeg": 2400, "raw": 20_000}  # 224-pixel crops a second from one core, by the pack's encoding
+INPUT_RATES = {"jpeg": 2800, "raw": 12_000}  # 224-pixel crops a second from one core, by the pack's encoding
 
 
 @dataclass(frozen=True)

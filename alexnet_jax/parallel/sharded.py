@@ -57,7 +57,7 @@ class Sharded:
     ) -> tuple[jax.Array, Tree]:
         """Features, and the trunk's new statistics. Left to itself, XLA would gather the batch for groups."""
         module = Trunk(self.network, self.layout, backend=self.backend)
-        places = training.places if training else np.arange(len(images))
+        places = training.places if training else jax.numpy.arange(len(images))
         inputs = jax.shard_map(prepare, mesh=self.mesh, in_specs=self.batch, out_specs=self.batch)(images, places)
         specs = self.batch, self.layout.features
         return self._apply(module, self.network.trunk_rows, self.layout.wire, specs, params, stats, inputs, training)

@@ -27,9 +27,8 @@ RESIDENT_BYTES = 400_000_000  # a set this small stays on each device
 
 def own_rows(model: Sharded, batch: int) -> slice:
     """The examples of a global batch that this process's devices hold."""
-    parts = [
-        index[0].indices(batch) for index in model.on(model.batch).addressable_devices_indices_map((batch,)).values()
-    ]  # type: ignore[index]
+    held = model.on(model.batch).addressable_devices_indices_map((batch,)).values()
+    parts = [index[0].indices(batch) for index in held if index]
     return slice(min(start for start, _, _ in parts), max(stop for _, stop, _ in parts))
 
 

@@ -64,9 +64,10 @@ class Loop:
 
     def restore(self, step: int) -> tuple[Progress, State]:
         saved = self.checkpoints.progress(step)
-        fields = {name: saved[name] for name in vars(Progress())} | {"plateau": Plateau(**saved["plateau"])}
+        progress = Progress(**{name: saved[name] for name in vars(Progress())})
+        progress.plateau = Plateau(**saved["plateau"])
         shapes = self.phases[saved["stage"]].step.state_shapes._asdict()
-        return Progress(**fields), State(
+        return progress, State(
             **{name: self.checkpoints.restore(step, name, x) for name, x in shapes.items()}
         )
 
@@ -128,7 +129,7 @@ class Loop:
         while progress.step < until and not stop:
             start = time.perf_counter()
             inputs, labels = next(batches)
-            waited = time.perf_counter() - start
+            waited = 0.0 if phase.step.cached else time.perf_counter() - start  # features are on the device
             done, length = progress.step - phase.start, phase.end - phase.start
             rate = phase.peak_rate * rate_factor(phase.schedule, done, length, progress.plateau.cuts)
             controls = Controls(np.uint32(self.config.seed), np.int32(progress.step), np.float32(rate))

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import optax
-from jax.typing import ArrayLike
 
 from alexnet_jax.config import Optimizer
 from alexnet_jax.model.trained import Tree
@@ -13,7 +12,7 @@ from alexnet_jax.model.trained import Tree
 LARS_TRUST = 1e-3
 
 
-def update_rule(config: Optimizer, rate: ArrayLike) -> optax.GradientTransformation:
+def update_rule(config: Optimizer, rate: jax.Array | float) -> optax.GradientTransformation:
     """The structure of its state does not depend on `rate`."""
 
     def kernels(params: Tree) -> Any:

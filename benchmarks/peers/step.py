@@ -3,6 +3,7 @@
 Runs under PyTorch's own Python, and takes its settings as one JSON argument.
 """
 
+import itertools
 import json
 import os
 import sys
@@ -113,7 +114,7 @@ def main(rank: int, settings: dict) -> None:
     if rank == 0:
         print(
             json.dumps(
-                [settings["window"] * settings["batch"] / (b - a) for a, b in zip(marks, marks[1:], strict=False)]
+                [settings["window"] * settings["batch"] / (b - a) for a, b in itertools.pairwise(marks)]
             )
         )
 

@@ -1,5 +1,6 @@
 """Every layout computes what one device computes."""
 
+import itertools
 from functools import cache
 
 import chex
@@ -102,7 +103,7 @@ def test_updates_after_every_round_match_a_plain_loop(layout, rounds):
     for examples in rounds:
         value, grads = loss(params, np.array(examples))
         losses.append(value)
-        for layer, name in ((layer, name) for layer in params for name in params[layer]):
+        for layer, name in itertools.product(params, ("kernel", "bias")):
             if layer.startswith("fc"):
                 velocity[layer][name] = 0.9 * velocity[layer][name] + grads[layer][name]
                 params[layer][name] -= 0.25 * velocity[layer][name]
