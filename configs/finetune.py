@@ -14,13 +14,13 @@ def get_config() -> Config:
     return Config(
         init="torchvision",
         model=Model("torchvision", head="auto"),
-        epochs=38,
+        epochs=39,
         reference_batch=64,
         learning_rate=3e-4,
-        optimizer=Optimizer("adamw", weight_decay=0.01, trunk_rate=2),
+        optimizer=Optimizer("adamw", weight_decay=0.01, trunk_rate=5),
         schedule=Schedule("cosine", warmup=0.1),
         stages=(
             Stage(share=30, first_layer="fc8", cached_views=2),
-            Stage(share=8, first_layer="conv3", rate=0.3),
+            Stage(share=9, first_layer="conv3", rate=0.2),
         ),
     )

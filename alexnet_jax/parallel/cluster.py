@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import warnings
 import zlib
 from contextlib import suppress
 from functools import partial
@@ -40,6 +41,7 @@ def cache_programs() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")  # it only recompiles
 
 
 def host_ids() -> list[int]:

@@ -5,6 +5,7 @@ A checkpoint is some named trees of 32-bit arrays, and a JSON note. Each tree ca
 
 import json
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,15 @@ from alexnet_jax.runs.folder import CHECKPOINTS, checkpoint_steps
 
 TREES = ("weights", "average", "optimizer")
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # what goes wrong reaches the user as one line
+
+
+def _hide_late_callbacks(problem: Any, usual: Callable[[Any], object] = sys.unraisablehook) -> None:
+    """After a failed save, TensorStore's other writes report to an event loop that Orbax has closed."""
+    if str(problem.exc_value) != "Event loop is closed":
+        usual(problem)
+
+
+sys.unraisablehook = _hide_late_callbacks
 
 
 class Damaged(UserError):
