@@ -7,6 +7,7 @@ import signal
 import sys
 from typing import NoReturn
 
+from alexnet_jax.allocator import restart_tuned
 from alexnet_jax.errors import UserError
 
 COMMANDS = {
@@ -30,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
     """The process's entry point, and its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] in (["train"], ["eval"], ["plan"], ["study"], ["predict"]):
-        restart_on_huge_pages()
+        restart_tuned()
     return run(arguments)
 
 
@@ -55,11 +56,3 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt as stop:
         return 128 + getattr(stop, "number", signal.SIGINT)
     return 0
-
-
-def restart_on_huge_pages() -> None:
-    """On a CPU, XLA maps 1 GB of scratch in every step. Faulting it in small pages costs a quarter of the step."""
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if sys.platform == "linux" and "glibc.malloc" not in tunables:
-        tunables = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})

@@ -2,8 +2,9 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from alexnet_jax.allocator import scratch_kept
 from alexnet_jax.console import console, note
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.scores import Scores
@@ -94,8 +96,11 @@ class Loop:
         self.between_steps(phase)  # a signal may have cut this step's evaluation short
         if progress.step >= end:
             return
-        with closing(feed(self.job, phase, self.state.weights, progress.step, self.check_stop)) as batches:
+        with ExitStack() as stack:
+            batches = feed(self.job, phase, self.state.weights, progress.step, self.check_stop)
+            stack.enter_context(closing(batches))
             step = phase.step.lower(self.job.batch).compile()
+            stack.enter_context(scratch_kept())
             while progress.step < end:
                 until = next(n for n in range(progress.step + 1, end + 1) if n == end or any(self.due(phase, n)))
                 if self.tracing:
@@ -122,11 +127,12 @@ class Loop:
         )
 
     def advance(self, phase: Phase, step: Callable[..., tuple[State, Metrics]], batches: Batches, until: int) -> None:
-        """Each step's metrics are fetched after the next step is under way, so the devices never wait for the host."""
-        progress, model, late = self.progress, self.job.model, None
-        flags = [stop_flag(model, value) for value in (False, True)]
-        self.clock, stop = time.perf_counter(), False
-        while progress.step < until and not stop:
+        """Steps up to `until`, or until a process has had a signal. They learn of it through the step, all at once."""
+        progress, flags = self.progress, [stop_flag(self.job.model, value) for value in (False, True)]
+        # An accelerator gets the next step before the host waits for this one. A CPU would only hold more memory.
+        ahead, running = int(jax.default_backend() != "cpu"), deque[tuple[int, Metrics, float, float]]()
+        self.clock = time.perf_counter()
+        while progress.step < until:
             start = time.perf_counter()
             inputs, labels = next(batches)
             waited = 0.0 if phase.step.cached else time.perf_counter() - start  # features are on the device
@@ -135,13 +141,14 @@ class Loop:
             controls = Controls(np.uint32(self.config.seed), np.int32(progress.step), np.float32(rate))
             self.state, metrics = step(self.state, inputs, labels, controls, flags[bool(self.signal)])
             progress.step += 1
-            # Processes learn of a signal through the step, and so stop at the same one.
-            stop = bool(late and self.observe(*late)) or bool(self.signal and jax.process_count() == 1)
-            late = progress.step, metrics, rate, waited
-        if late:
-            self.observe(*late, flush=True)
+            running.append((progress.step, metrics, rate, waited))
+            if len(running) > ahead and self.observe(*running.popleft(), until):
+                break
+        for late in running:
+            self.observe(*late, progress.step)
 
-    def observe(self, step: int, metrics: Metrics, rate: float, waited: float, flush: bool = False) -> bool:
+    def observe(self, step: int, metrics: Metrics, rate: float, waited: float, until: int) -> bool:
+        """Take note of a step, and say whether to stop. The last before a pause always gets a row."""
         loss, error, alive, stop = jax.device_get(metrics)
         if not np.isfinite(loss):
             kept = f"The checkpoint of step {self.saved} is kept. " if self.saved else ""
@@ -155,7 +162,7 @@ class Loop:
         window, speed = self.window, self.job.batch * self.window.steps / self.window.seconds
         status = f"loss {window.loss / window.steps:.4f}, {speed:,.0f} images/s, input wait {window.input_wait:.0%}"
         self.show(1, f"step {step:,}/{self.job.steps:,}: {status}")
-        if flush or step % self.config.log_every == 0:
+        if stop or step == until or step % self.config.log_every == 0:
             row = {
                 "loss": window.loss / window.steps,
                 "images_per_second": speed,

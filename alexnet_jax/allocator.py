@@ -1,0 +1,47 @@
+"""Keeping XLA's scratch memory from one step to the next, with glibc on a CPU.
+
+XLA allocates a step's scratch, about 1 GB, as one block and then frees it. glibc hands such a block back to
+the kernel, and faulting it in again can take as long as the step. Merely forbidding that doubles the memory:
+small allocations settle at the block's edge, and the next one no longer fits where the last one was.
+"""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# Huge pages; one heap, as only the first can grow past 64 MB; and no caches, which would pin the block's edges.
+TUNABLES = ":".join(f"glibc.malloc.{setting}" for setting in ("hugetlb=1", "arena_max=1", "tcache_count=0", "mxfast=0"))
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+ROOM = 2**27  # bytes for small allocations, away from the block
+
+
+def restart_tuned() -> None:
+    """glibc reads its settings only when a process starts. A machine with a GPU keeps the defaults."""
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    gpu = Path("/dev/nvidiactl").exists() or Path("/usr/lib/wsl/lib/libcuda.so").exists()
+    if sys.platform == "linux" and not gpu and "glibc.malloc" not in tunables:
+        environment = os.environ | {"GLIBC_TUNABLES": f"{tunables}:{TUNABLES}".lstrip(":")}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+@contextmanager
+def scratch_kept() -> Iterator[None]:
+    """For a run of steps. It does nothing unless the process was started with TUNABLES."""
+    if TUNABLES not in os.environ.get("GLIBC_TUNABLES", "") or sys.platform != "linux":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    room, wall = libc.malloc(ROOM), libc.malloc(ROOM)  # never touched, so they cost nothing
+    libc.free(room)
+    try:
+        yield
+    finally:
+        libc.free(wall)
+        libc.mallopt(M_MMAP_MAX, 65536)
+        libc.malloc_trim(0)
