@@ -2,10 +2,9 @@
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,9 @@ import numpy as np
 from jax import P
 from PIL import Image
 
+from alexnet_jax.allocator import scratch_kept
 from alexnet_jax.config import Preprocessing
+from alexnet_jax.data.cores import cores
 from alexnet_jax.data.images import evaluation_view, read_image
 from alexnet_jax.data.names import display_name
 from alexnet_jax.errors import UserError
@@ -22,6 +23,7 @@ from alexnet_jax.inference.scores import crops, probabilities, top_classes
 from alexnet_jax.model.layers import CLASSIFIER, Network
 from alexnet_jax.model.modules import activations, normalise
 from alexnet_jax.model.trained import Trained, Weights
+from alexnet_jax.ops.backend import compiler_options, paced
 from alexnet_jax.parallel.cluster import cache_programs
 from alexnet_jax.runs.models import whole_model
 
@@ -77,7 +79,7 @@ class Classifier:
 
         results = [np.empty((0, *next(row.output for row in self.network.rows if row.name == name)), np.float32)]
         counts = [0]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(cores()) as pool, scratch_kept():
             for chunk in itertools.batched(pictures, batch):
                 cut = [c for c in (pool.map if batch > 1 else map)(crop, chunk) if c is not None]
                 padded = np.zeros((batch, *self.network.rows[0].input), np.uint8)
@@ -94,7 +96,7 @@ class Classifier:
             mesh = jax.sharding.Mesh(jax.local_devices()[:count], ("data",), axis_types=(jax.sharding.AxisType.Auto,))
             self._placed[count] = mesh, jax.device_put(self.weights, jax.NamedSharding(mesh, P()))
         mesh, weights = self._placed[count]
-        return _layer(weights, crops, self.network, self.preprocessing, name, mesh)
+        return paced(_program(self.network, self.preprocessing, name, mesh)(weights, crops))
 
     def ranked(self, logits: np.ndarray) -> list[list[dict[str, Any]]]:
         chances = probabilities(logits, self.network)
@@ -117,17 +119,10 @@ def batch_for(count: int) -> int:
     return 1 << (even - 1).bit_length() if even < 16 else -(-even // 16) * 16
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _layer(
-    weights: Weights,
-    crops: jax.Array,
-    network: Network,
-    preprocessing: Preprocessing,
-    name: str,
-    mesh: jax.sharding.Mesh,
-) -> jax.Array:
+@cache
+def _program(network: Network, preprocessing: Preprocessing, name: str, mesh: jax.sharding.Mesh) -> Any:
     @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
-    def local(weights: Weights, crops: jax.Array) -> jax.Array:
+    def layer(weights: Weights, crops: jax.Array) -> jax.Array:
         return activations(network, *weights, normalise(crops, preprocessing))[name]
 
-    return local(weights, crops)
+    return jax.jit(layer, compiler_options=compiler_options())

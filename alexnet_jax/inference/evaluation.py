@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from alexnet_jax.allocator import scratch_kept
 from alexnet_jax.console import note, progress
 from alexnet_jax.data.dataset import Split, open_evaluation
 from alexnet_jax.data.loader import evaluation_batches
@@ -60,7 +61,7 @@ def chances_of(
 ) -> np.ndarray:
     batch_size = min(batch_size or batch_for(len(images)), -(-len(images) // 16) * 16)
     batches = evaluation_batches(images, batch_size=batch_size, workers=workers)
-    with progress("Evaluating", len(images)) as advance:
+    with progress("Evaluating", len(images)) as advance, scratch_kept():
 
         def views() -> Iterator[np.ndarray]:
             for batch, _ in batches:

@@ -37,3 +37,8 @@ def compiler_options() -> dict[str, Any]:
     """On a CPU: the widest vectors, and one operation at a time, since each already uses every core."""
     cpu = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     return cpu if jax.default_backend() == "cpu" else {}
+
+
+def paced[T](result: T) -> T:
+    """An accelerator is given its next batch while it works. A CPU would gain nothing, and hold a second scratch."""
+    return jax.block_until_ready(result) if jax.default_backend() == "cpu" else result

@@ -12,14 +12,22 @@ FEW_CHANNELS = 16  # below this, transforming the result costs more than the pla
 
 
 def convolve(
-    x: jax.Array, kernel: jax.Array, backend: Backend, stride: int, edges: tuple[int, int], groups: int
+    x: jax.Array,
+    kernel: jax.Array,
+    backend: Backend,
+    stride: int,
+    edges: tuple[int, int],
+    groups: int,
+    learning: bool = True,
 ) -> jax.Array:
     """Square maps in the back end's order; `kernel` is (k, k, channels / groups, filters)."""
-    if backend is Backend.LAX:
+    # On a CPU, lax is the quicker for a strided layer, unless its filters need a gradient.
+    if backend is Backend.LAX or (stride > 1 and not learning):
         order = ("NHWC", "HWIO", "NHWC")
-        return lax.conv_general_dilated(
-            x, kernel, (stride, stride), (edges, edges), None, None, order, groups, precision=EXACT
+        x = lax.conv_general_dilated(
+            backend.leave(x), kernel, (stride, stride), (edges, edges), None, None, order, groups, precision=EXACT
         )
+        return x if backend is Backend.LAX else lax.optimization_barrier(backend.enter(x))
     if groups > 1:
         towers = zip(jnp.split(x, groups, -1), jnp.split(kernel, groups, -1), strict=True)
         return jnp.concatenate([convolve(*tower, backend, stride, edges, 1) for tower in towers], -1)

@@ -17,6 +17,7 @@ from alexnet_jax.console import progress
 from alexnet_jax.data.loader import batch_indices, resident_images, training_batches
 from alexnet_jax.model.modules import Training
 from alexnet_jax.model.trained import Weights
+from alexnet_jax.ops.backend import compiler_options
 from alexnet_jax.parallel.sharded import Sharded
 from alexnet_jax.training.job import Job, Phase
 
@@ -114,7 +115,7 @@ def _features(job: Job, phase: Phase, weights: Weights, check_stop: Callable[[],
     count = job.record.examples * (views // 2 if mirrored else views)
     batch = job.batch * max(1, 128 // job.batch)  # large enough for the trunk's best speed
 
-    @partial(jax.jit, out_shardings=model.on(P()))
+    @partial(jax.jit, out_shardings=model.on(P()), compiler_options=compiler_options())
     def compute(weights: Weights, images: jax.Array, labels: jax.Array, seed: Any, first: Any, mirror: Any) -> Batch:
         training = Training(jax.random.key(seed), first + jnp.arange(batch), step.frozen)
         return step.features(weights, jnp.where(mirror, images[:, :, ::-1], images), training)[0], labels

@@ -69,9 +69,7 @@ class Loop:
         progress = Progress(**{name: saved[name] for name in vars(Progress())})
         progress.plateau = Plateau(**saved["plateau"])
         shapes = self.phases[saved["stage"]].step.state_shapes._asdict()
-        return progress, State(
-            **{name: self.checkpoints.restore(step, name, x) for name, x in shapes.items()}
-        )
+        return progress, State(**{name: self.checkpoints.restore(step, name, x) for name, x in shapes.items()})
 
     def begin(self, stage: int, weights: Weights) -> None:
         self.state = self.phases[stage].step.started(weights)

@@ -9,6 +9,7 @@ from jax import P
 from alexnet_jax.data.loader import evaluation_batches
 from alexnet_jax.inference.scores import Scores, averaged_over_crops, score
 from alexnet_jax.model.trained import Weights
+from alexnet_jax.ops.backend import compiler_options, paced
 from alexnet_jax.training.feed import own_rows, place
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.step import Step
@@ -25,7 +26,7 @@ class Validator:
         def logits(weights: Weights, crops: jax.Array) -> jax.Array:
             return model.head(*weights, model.trunk(*weights, crops, prepare)[0])[0]
 
-        self.logits = jax.jit(logits, out_shardings=model.on(P()))
+        self.logits = jax.jit(logits, out_shardings=model.on(P()), compiler_options=compiler_options())
 
     def __call__(self, weights: Weights, name: str, ten_crop: bool = False) -> Scores:
         job, split, devices = self.job, self.splits[name], self.job.model.mesh.size
@@ -38,7 +39,7 @@ class Validator:
                 yield views
 
         def logits(crops: np.ndarray) -> jax.Array:
-            return self.logits(weights, place(job.model, crops, batch))
+            return paced(self.logits(weights, place(job.model, crops, batch)))
 
         chances = averaged_over_crops(logits, job.record.network, views(), ten_crop)[: len(split)]
         return score(chances, split.labels, job.record.classes, len(split.skipped))

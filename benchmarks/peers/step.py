@@ -112,11 +112,7 @@ def main(rank: int, settings: dict) -> None:
         loss.item()
         marks.append(time.perf_counter())
     if rank == 0:
-        print(
-            json.dumps(
-                [settings["window"] * settings["batch"] / (b - a) for a, b in itertools.pairwise(marks)]
-            )
-        )
+        print(json.dumps([settings["window"] * settings["batch"] / (b - a) for a, b in itertools.pairwise(marks)]))
 
 
 if __name__ == "__main__":
