@@ -9,7 +9,7 @@ PYTEST = .venv/bin/pytest -q -n 2
 quickstart: install
 	.venv/bin/python launch/train.py --config configs/quickstart.py
 
-install: .venv/installed
+install: .venv/installed-$(EXTRAS)
 
 test: install
 	$(PYTEST) -m "not slow and not torch"
@@ -29,7 +29,7 @@ lint: install
 benchmark: install $(TORCH_PYTHON)
 	TORCH_PYTHON=$(TORCH_PYTHON) .venv/bin/python benchmarks/speed.py --write
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed-$(EXTRAS): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("alexnet-jax needs Python 3.12 or later, and $(PYTHON) is %d.%d. Try: make PYTHON=python3.12" % sys.version_info[:2])'
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"

@@ -10,7 +10,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+
+from alexnet_jax.gpus import usable_gpus
 
 # Huge pages; one heap, as only the first can grow past 64 MB; and no caches, which would pin the block's edges.
 TUNABLES = ":".join(f"glibc.malloc.{setting}" for setting in ("hugetlb=1", "arena_max=1", "tcache_count=0", "mxfast=0"))
@@ -21,8 +22,7 @@ ROOM = 2**27  # bytes for small allocations, away from the block
 def restart_tuned() -> None:
     """glibc reads its settings only when a process starts. A machine with a GPU keeps the defaults."""
     tunables = os.environ.get("GLIBC_TUNABLES", "")
-    gpu = Path("/dev/nvidiactl").exists() or Path("/usr/lib/wsl/lib/libcuda.so").exists()
-    if sys.platform == "linux" and not gpu and "glibc.malloc" not in tunables:
+    if sys.platform == "linux" and "glibc.malloc" not in tunables and not usable_gpus():
         environment = os.environ | {"GLIBC_TUNABLES": f"{tunables}:{TUNABLES}".lstrip(":")}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 

@@ -3,14 +3,13 @@
 import dataclasses
 import math
 import runpy
-import traceback
 import types
 import typing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from alexnet_jax.errors import UserError
+from alexnet_jax.errors import UserError, users_code
 
 CONFIGS = Path(__file__).parent / "configs"
 
@@ -184,7 +183,7 @@ class Config:
     eval_every: int | None = None
     """Steps. None: about every epoch."""
     checkpoint_every: int | None = None
-    """Steps. None: at each evaluation."""
+    """Steps. None: about every epoch, and at least every 2,000."""
     pack_dir: str | None = None
     """None: the user's cache folder."""
     fake_devices: int | None = None
@@ -221,14 +220,8 @@ def load_config(name: str | Path) -> Config:
     path = Path(name) if Path(name).is_file() else built_in.get(str(name))
     if path is None:
         raise UserError(f"No config {name}. Give a Python file, or one of: {', '.join(built_in)}.")
-    try:
+    with users_code(path, "A config is a Python file whose get_config() returns a Config."):
         config = runpy.run_path(str(path))["get_config"]()
-    except Exception as error:
-        lines = [f", line {f.lineno}" for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        raise UserError(
-            f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}. "
-            "A config is a Python file whose get_config() returns a Config."
-        ) from error
     if not isinstance(config, Config):
         raise UserError(f"{path}: get_config() must return a Config, not {type(config).__name__}.")
     return dataclasses.replace(config, name=path.stem) if config.name == Config.name else config
@@ -253,8 +246,11 @@ def override[T](config: T, changes: dict[str, Any]) -> T:
     """A copy with fields changed, by dotted name."""
     for name, value in changes.items():
         field, _, rest = name.partition(".")
-        if not hasattr(config, field):
-            raise UserError(f"{type(config).__name__} has no field {field}. It has: {', '.join(vars(config))}.")
+        if isinstance(config, tuple) and field.isdecimal() and (at := int(field)) < len(config):
+            config = (*config[:at], override(config[at], {rest: value}) if rest else value, *config[at + 1 :])  # type: ignore[assignment]
+            continue
+        if not dataclasses.is_dataclass(config) or not hasattr(config, field):
+            raise UserError(f"There is no field {field} among {', '.join(flatten(config))}.")
         value = override(getattr(config, field), {rest: value}) if rest else value
         config = dataclasses.replace(config, **{field: value})  # type: ignore[type-var]
     return config

@@ -13,13 +13,13 @@ from alexnet_jax.config import Augment, Config, Input, Model, Optimizer, Schedul
 def get_config() -> Config:
     return Config(
         data="cifar10",
-        model=Model("small", filters=(64, 128, 192, 192, 192), kernels=(3, 3, 3, 3, 3), units=512, image_size=31),
+        model=Model("small", filters=(64, 128, 192, 192, 192), kernels=(3,) * 5, units=512, dropout=0.0, image_size=31),
         input=Input(resize=32, crop="center"),
-        augment=Augment(translate=2),
-        epochs=10,
+        augment=Augment(translate=3),
+        epochs=16,
         reference_batch=256,
         learning_rate=0.1,
         label_smoothing=0.1,
-        optimizer=Optimizer("muon", trunk_rate=0.4),
+        optimizer=Optimizer("muon", momentum=0.7, trunk_rate=1.2),
         schedule=Schedule("linear", warmup=0.05),
     )

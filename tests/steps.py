@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from alexnet_jax.config import Model, Preprocessing
-from alexnet_jax.model.modules import weight_shapes
+from alexnet_jax.model.modules import activations, weight_shapes
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.ops.backend import Backend
 from alexnet_jax.parallel.layouts import make_layout
@@ -18,6 +18,10 @@ def narrow(variant, classes=257, **changes):
     size = 16 if variant == "small" else 67
     changes = {"filters": (8, 8, 8, 8, 16), "units": 48, "image_size": size} | changes
     return build_network(Model(variant, **changes), classes)
+
+
+def forward(network, params, stats, x):
+    return activations(network, params, stats, x)["fc8"]
 
 
 def make_step(network, layout="replicated", data=1, model=1, wire="float32", backend=Backend.LAX, **options):

@@ -28,12 +28,15 @@ def evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
     from alexnet_jax.inference import evaluation
     from alexnet_jax.parallel import cluster
+    from alexnet_jax.runs.folder import note_if_trained_on
 
     cluster.start(options.fake_devices)
     settings = {name: getattr(options, name) for name in ("split", "ten_crop", "batch_size", "workers", "pack_dir")}
     scores, unknown = evaluation.evaluate(
         [alexnet_jax.load(model) for model in options.models], options.data, **settings
     )
+    for model in options.models:
+        note_if_trained_on(Path(model), options.data, scores.count)
     if options.json:
         fields = {name: value for name, value in asdict(scores).items() if name not in ("confusions", "classes")}
         print(json.dumps(fields | {"unknown_classes": unknown}))

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import signal
 import sys
+import traceback
 from typing import NoReturn
 
 from alexnet_jax.allocator import restart_tuned
@@ -32,7 +33,14 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] in (["train"], ["eval"], ["plan"], ["study"], ["predict"]):
         restart_tuned()
-    return run(arguments)
+    try:
+        status = run(arguments)
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if status == 1 and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        os._exit(1)  # a normal exit would wait minutes for the cluster's other processes
+    return status
 
 
 def run(arguments: list[str]) -> int:

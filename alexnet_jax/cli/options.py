@@ -4,9 +4,10 @@ import argparse
 import io
 import re
 from contextlib import redirect_stderr
+from functools import partial
 from typing import Any
 
-from alexnet_jax.config import CONFIGS, Config, load_config, validate
+from alexnet_jax.config import CONFIGS, Config, flag, flatten, load_config, validate
 from alexnet_jax.errors import UserError
 
 HELP = ("-h", "--help")
@@ -28,10 +29,18 @@ def with_config(
         parser.print_help()
         named = arguments[arguments.index("--config") + 1 :][:1] if "--config" in arguments else []
         apply_flags(load_config(named[0]) if named and named[0] not in HELP else Config(), ["--help"], parser.prog)
+    for name, value in flatten(Config()).items():  # or argparse would take their values for positional arguments
+        if not isinstance(value, bool | tuple) and name not in ("model.filters", "model.kernels"):
+            parser.add_argument(flag(name), dest="known", action="append", type=partial(_spelled, name), default=[])
     options, flags = parser.parse_known_args(arguments)
+    flags += options.known
     if options.config is None:
         raise UserError(f"Say what to run with --config: a Python file, or one of {names}.")
     return options, validate(apply_flags(load_config(options.config), flags, parser.prog))
+
+
+def _spelled(name: str, value: str) -> str:
+    return f"{flag(name)}={value}"
 
 
 def apply_flags(config: Config, flags: list[str], program: str) -> Config:

@@ -44,7 +44,7 @@ def plan(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         name = options.hardware or found
     precision = config.precision or ("float32" if name == "cpu" else "bfloat16")
     network = build_network(config.model, options.classes)
-    plans = rank(network, config.mesh, devices, batch, precision, replace(HARDWARE[name], **figures))
+    plans = rank(network, config.mesh, devices, batch, precision, replace(HARDWARE[name], **figures), config.accumulate)
     rows = [_row(each, batch, timings) for each in plans]
     if options.json:
         print(json.dumps(rows))

@@ -68,6 +68,12 @@ def open_dataset(data: str, input: Input, *, resize: int, pack_dir: str | None =
         return _open_training(folder, resize)
     source = locate(data)
     folder = pack_folder(source, resize, pack_dir, input.encoding, rule)
+    for other in finished_packs(source, resize, pack_dir):
+        with suppress(DamagedPack):
+            manifest = read_manifest(other)
+            splits, same_encoding = manifest["source_splits"], manifest["encoding"] == input.encoding
+            if same_encoding and Rule(**manifest["rule"]).given(splits) == rule.given(splits):
+                folder = other
     build = partial(_pack_training, source=source, rule=rule, encode=Encoder(resize, input.encoding))
     return open_or_build(folder, partial(_open_training, resize=resize), build)
 
@@ -112,7 +118,7 @@ def _check_rule(folder: Path, rule: Rule) -> None:
     manifest = read_manifest(folder)
     if "colour" not in manifest:
         raise UserError(f"The pack {folder} was made for evaluation only. Give the original data to train on.")
-    for field, value in vars(rule).items():
+    for field, value in vars(rule.given(manifest["source_splits"])).items():
         if value not in (getattr(Rule, field), manifest["rule"][field], manifest["splitting"][field]):
             raise UserError(
                 f"The pack {folder} was split with {flag('input.' + field)} {manifest['rule'][field]}, "

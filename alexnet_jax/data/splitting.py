@@ -26,6 +26,11 @@ class Rule:
     def of(cls, input: Input) -> "Rule":
         return cls(input.val_fraction, float(input.test_fraction), input.train_per_class, input.split_seed)
 
+    def given(self, splits: list[str]) -> "Rule":
+        """Without the fractions of splits that the source has itself, which change nothing."""
+        val, test = None if "val" in splits else self.val_fraction, 0.0 if "test" in splits else self.test_fraction
+        return Rule(val, test, self.train_per_class, self.split_seed)
+
 
 def known_classes_only(listing: Listing) -> Listing:
     """The listing without evaluation images of classes that have no training image."""

@@ -168,7 +168,3 @@ def activations(network: Network, params: Tree, stats: Tree, x: jax.Array) -> di
     features, trunk = Trunk(network, backend=choose_backend(len(x))).apply(variables, x, mutable="activations")
     _, head = Head(network).apply(variables, features, mutable="activations")
     return {**trunk["activations"], **head["activations"]}
-
-
-def forward(network: Network, params: Tree, stats: Tree, x: jax.Array) -> jax.Array:
-    return activations(network, params, stats, x)[CLASSIFIER]

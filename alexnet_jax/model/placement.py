@@ -16,8 +16,8 @@ class Placement:
         return x
 
     def with_neighbours(self, x: jax.Array, reach: int) -> jax.Array:
-        """`x` with `reach` more channels on each side."""
-        return jnp.pad(x, [(0, 0)] * 3 + [(reach, reach)])
+        """`x` with `reach` more channels on each side. Only asked when the channels are shared."""
+        raise NotImplementedError
 
     def dense(self, x: jax.Array, kernel: jax.Array, first: bool, last: bool) -> jax.Array:
         return matmul(x, kernel)

@@ -33,10 +33,10 @@ def choose_backend(inference_batch: int | None = None) -> Backend:
     return Backend.MATRIX if jax.default_backend() == "cpu" and not few else Backend.LAX
 
 
-def compiler_options() -> dict[str, Any]:
+def compiler_options(deterministic: bool = False) -> dict[str, Any]:
     """On a CPU: the widest vectors, and one operation at a time, since each already uses every core."""
     cpu = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    return cpu if jax.default_backend() == "cpu" else {}
+    return cpu if jax.default_backend() == "cpu" else {"xla_gpu_deterministic_ops": deterministic}
 
 
 def paced[T](result: T) -> T:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import warnings
 import zlib
 from contextlib import suppress
@@ -15,15 +14,14 @@ from jax.experimental import multihost_utils
 
 from alexnet_jax.errors import UserError
 from alexnet_jax.files import cache_folder
+from alexnet_jax.gpus import usable_gpus, visible_gpus
 
 HEARTBEAT_SECONDS = 30  # a dead process takes the others down within about this long
 
 
-def start(fake_devices: int | None = None, cpu_devices: int = 1, deterministic: bool = False) -> list[Any]:
+def start(fake_devices: int | None = None, cpu_devices: int = 1) -> list[Any]:
     """Every process's devices, host by host."""
     cache_programs()
-    if deterministic:
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"
     if fake_devices:
         jax.config.update("jax_platforms", "cpu")
     if (wanted := fake_devices or cpu_devices) > max(1, jax.config.jax_num_cpu_devices):
@@ -61,7 +59,7 @@ def join_slurm() -> None:
     env, tasks = os.environ, int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks == 1 or jax.distributed.is_initialized():
         return
-    gpus, neighbours = _gpu_count(), -(-tasks // int(env["SLURM_STEP_NUM_NODES"]))
+    gpus, neighbours = visible_gpus(), -(-tasks // int(env["SLURM_STEP_NUM_NODES"]))
     if gpus < int(env.get("SLURM_GPUS_ON_NODE", gpus)):  # Slurm has given this task its share already
         neighbours = 1
     _join(gpu_ids=_share(list(range(gpus)), int(env["SLURM_LOCALID"]) % neighbours, neighbours))
@@ -72,7 +70,7 @@ def join_local(port: int, index: int, count: int, use_gpus: bool) -> None:
     from jax._src import distributed, xla_bridge
     from jaxlib import _jax
 
-    gpus = _gpu_count() if use_gpus else 0
+    gpus = usable_gpus() if use_gpus else 0
     if gpus % count:
         raise UserError(f"{count} processes cannot share {gpus} GPU(s) evenly. Change --processes.")
     if hasattr(os, "sched_setaffinity"):
@@ -104,14 +102,3 @@ def _share(items: list[int], index: int, count: int) -> list[int]:
     """An even share. With too few to go round, neighbours get the same one."""
     first = index * len(items) // count
     return items[first : max((index + 1) * len(items) // count, first + 1)]
-
-
-def _gpu_count() -> int:
-    """Without starting JAX, which would claim them all."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(name not in ("", "-1") for name in visible.split(","))
-    try:
-        listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
-    except FileNotFoundError:
-        return 0
-    return sum(line.startswith("GPU ") for line in listing.splitlines())

@@ -51,14 +51,20 @@ class Cost:
 
 
 def predict(
-    network: Network, layout: Replicated, batch: int, precision: str, hardware: Hardware, passes: int = 1
+    network: Network,
+    layout: Replicated,
+    batch: int,
+    precision: str,
+    hardware: Hardware,
+    passes: int = 1,
+    accumulate: int = 1,
 ) -> Cost:
     """With every layer training under SGD, and no transfer hidden behind arithmetic.
 
-    `passes` is how often a step updates the dense layers.
+    `passes` is how often a step updates the dense layers. Each of `accumulate` micro-batches sums its gradients.
     """
     b = batch // (layout.data * layout.model)
-    transfers = [*_activations(network, layout, b), *_gradients(network, layout, passes)]
+    transfers = [*_activations(network, layout, b), *accumulate * list(_gradients(network, layout, passes))]
     state = 4 * sum(size * updates for _, size, _, updates in _parameters(network, layout, passes))
     weights = 4 * sum(size for _, size, _, _ in _parameters(network, layout, passes))
     maps = BYTES[precision] * b * sum(math.prod(row.output) for row in network.rows)

@@ -19,7 +19,9 @@ class Plan:
         return f"{self.name} {self.layout.data}×{self.layout.model}"
 
 
-def rank(network: Network, wish: Mesh, devices: int, batch: int, precision: str, hardware: Hardware) -> list[Plan]:
+def rank(
+    network: Network, wish: Mesh, devices: int, batch: int, precision: str, hardware: Hardware, accumulate: int = 1
+) -> list[Plan]:
     """Every valid plan that `wish` leaves open. If there is none, the error says why."""
     check_batch(batch, devices)
     if wish.model and devices % wish.model:
@@ -40,7 +42,7 @@ def rank(network: Network, wish: Mesh, devices: int, batch: int, precision: str,
                 continue
             layout = make_layout(name, layout.data, model, layout.wire)
             passes = model if wish.update_every_round else 1
-            plans.append(Plan(name, layout, predict(network, layout, batch, precision, hardware, passes)))
+            plans.append(Plan(name, layout, predict(network, layout, batch, precision, hardware, passes, accumulate)))
     if not plans:
         raise UserError(objections[0])
     # A hybrid layout that splits nothing, or `replicated` on a model axis, is plain data parallelism again.
@@ -75,6 +77,8 @@ def _objection(network: Network, layout: Replicated, b: int, update_every_round:
             return (
                 "can update every round only a head with hidden layers and no batch norm, which needs the whole batch"
             )
+        if k == 1:
+            return "needs two or more devices on the model axis to update in rounds"
         if b % k:
             return f"needs a batch that is a multiple of {k * k * layout.data} to update after each of {k} rounds"
     return None

@@ -6,8 +6,9 @@ A checkpoint is some named trees of 32-bit arrays, and a JSON note. Each tree ca
 import json
 import logging
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class Checkpoints:
     """Keeps the newest two, so that a damaged one has a stand-in, and the best that either knows of."""
 
     def __init__(self, folder: Path, writing: bool = True) -> None:
-        self.folder = folder
+        self.folder, self.writing = folder, writing
         self.best: list[int | None] = []
         handlers = {name: ocp.PyTreeCheckpointHandler(use_compression=False) for name in TREES}
         options = ocp.CheckpointManagerOptions(
@@ -89,17 +90,20 @@ class Checkpoints:
             try:
                 return read(step)
             except Damaged as damage:
+                if self.writing:
+                    self._set_aside(step)
+                if jax.process_count() > 1:  # the others may have read their parts, and cannot be called back
+                    raise UserError(f"{damage} The same command now resumes from the one before.") from damage
                 note(f"{damage} Trying an earlier one.")
-        raise UserError(
-            f"{self.folder} has no whole checkpoint. Train into another --out, or remove it to start again."
-        )
+        raise UserError(f"{self.folder} has no whole checkpoint. Train into another --out.")
 
-    def continue_from(self, step: int, best: int | None) -> None:
-        """Later checkpoints are damaged, and would be in the way of the new ones."""
-        self.best = [best]
-        for later in self.manager.all_steps():
-            if later > step:
-                self.manager.delete(later)
+    def _set_aside(self, step: int) -> None:
+        """Out of the way of the next save, but not deleted: the fault may have been the reading's."""
+        if step != checkpoint_steps(self.folder)[-1]:  # without any, the next start would begin again unasked
+            with suppress(FileNotFoundError):  # another process has moved it
+                (self.folder / CHECKPOINTS / str(step)).rename(self.folder / f"damaged-{step}-{int(time.time())}")
+            if jax.process_count() == 1:
+                self.manager.reload()
 
     def close(self) -> None:
         with self._writing():
@@ -115,7 +119,7 @@ class Checkpoints:
             yield
         except Damaged:
             raise
-        except (jax.errors.JaxRuntimeError, PermissionError):
+        except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
             raise  # no memory or no access: the checkpoint itself may be fine
         except Exception as error:  # Orbax and TensorStore have no error type of their own
             raise Damaged(f"Checkpoint {step} of {self.folder} is damaged ({_brief(error)}).") from error

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from alexnet_jax.config import Config, Preprocessing, flag, flatten, parse
+from alexnet_jax.console import note
 from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
 from alexnet_jax.model.layers import Network
@@ -18,7 +19,7 @@ CONFIG, METRICS, CHECKPOINTS, SPLIT = "config.json", "metrics.jsonl", "checkpoin
 MODEL, RESULTS, REPORT = "model.safetensors", "results.json", "report.html"  # written when the run finishes
 
 FREE_ON_RESUME = """name data out stop_at accumulate deterministic workers log_every eval_every checkpoint_every
-    pack_dir fake_devices processes profile mesh"""
+    pack_dir fake_devices processes profile mesh.layout mesh.model mesh.wire mesh.devices mesh.cpu_devices"""
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def refuse_changes(folder: Path, saved: Config, wanted: Config) -> None:
     changes = [
         f"{flag(name)} {old.get(name)} (now {new.get(name)})"
         for name in old | new
-        if old.get(name) != new.get(name) and name.partition(".")[0] not in free
+        if old.get(name) != new.get(name) and name not in free
     ]
     if changes:
         raise UserError(f"{folder} holds a run with {', '.join(changes)}. Repeat its options, or choose another --out.")
@@ -101,3 +102,11 @@ def claimed(folder: Path) -> Iterator[None]:
         except (BlockingIOError, PermissionError):
             raise UserError(f"Another run is using {folder}. Wait for it, or choose another --out.") from None
         yield
+
+
+def note_if_trained_on(folder: Path, data: str, scored: int) -> None:
+    """A folder without splits is scored whole, training images and all."""
+    if (folder / SPLIT).is_file() and read_record(folder).config.data == str(Path(data).absolute()):
+        counts = json.loads((folder / SPLIT).read_bytes())["counts"]
+        if scored == sum(counts.values()):
+            note(f"{folder} trained on {counts['train']:,} of these images. Its held-out score is in {RESULTS}.")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from alexnet_jax.console import note
 from alexnet_jax.data.names import imagenet_classes
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import CLASSIFIER
@@ -40,11 +41,16 @@ def read_model(model: str | Path) -> Trained:
     import jax  # a finished run needs neither JAX nor Orbax to be read
 
     from alexnet_jax.model.modules import weight_shapes
-    from alexnet_jax.runs.checkpoints import Checkpoints
+    from alexnet_jax.runs.checkpoints import Checkpoints, Damaged
 
     host = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     shapes = jax.tree.map(lambda x: x.update(sharding=host), weight_shapes(record.network))
     checkpoints, name = Checkpoints(folder, writing=False), "average" if record.config.average else "weights"
-    weights = checkpoints.newest(lambda n: checkpoints.restore(checkpoints.progress(n)["best_step"] or n, name, shapes))
+    try:
+        best = checkpoints.progress(checkpoint_steps(folder)[0])["best_step"]
+        weights = checkpoints.restore(best or checkpoint_steps(folder)[0], name, shapes)
+    except Damaged as damage:
+        note(f"{damage} Taking the newest whole one.")
+        weights = checkpoints.newest(lambda step: checkpoints.restore(step, name, shapes))
     params, stats = jax.device_get(weights)
     return Trained(record.network, params, stats, record.classes, record.preprocessing)

@@ -20,6 +20,7 @@ from alexnet_jax.model.trained import Weights
 from alexnet_jax.ops.backend import compiler_options
 from alexnet_jax.parallel.sharded import Sharded
 from alexnet_jax.training.job import Job, Phase
+from alexnet_jax.training.step import CACHED
 
 type Batch = tuple[jax.Array, jax.Array]  # inputs and labels
 type Batches = Generator[Batch]
@@ -53,8 +54,8 @@ def feed(job: Job, phase: Phase, weights: Weights, start: int, check_stop: Calla
     images = resident_images(split, crop=job.config.input.crop, size=size, limit_bytes=RESIDENT_BYTES)
     if images is None:
         return _streamed(job, job.batch, start)
-    everywhere = partial(jax.make_array_from_process_local_data, job.model.on(P()))
-    return _drawn_from(job, (everywhere(images), everywhere(split.labels)), start, job.model.batch)
+    table = _everywhere(job.model, images), _everywhere(job.model, split.labels)
+    return _drawn_from(job, table, start, job.model.batch)
 
 
 def noise(job: Job) -> Batches:
@@ -115,21 +116,24 @@ def _features(job: Job, phase: Phase, weights: Weights, check_stop: Callable[[],
     count = job.record.examples * (views // 2 if mirrored else views)
     batch = job.batch * max(1, 128 // job.batch)  # large enough for the trunk's best speed
 
-    @partial(jax.jit, out_shardings=model.on(P()), compiler_options=compiler_options())
+    @partial(jax.jit, out_shardings=model.on(P()), compiler_options=compiler_options(config.deterministic))
     def compute(weights: Weights, images: jax.Array, labels: jax.Array, seed: Any, first: Any, mirror: Any) -> Batch:
         training = Training(jax.random.key(seed), first + jnp.arange(batch), step.frozen)
-        return step.features(weights, jnp.where(mirror, images[:, :, ::-1], images), training)[0], labels
+        return step.features(weights, jnp.where(mirror, images[:, :, ::-1], images), training)[0].astype(CACHED), labels
 
-    parts = []
+    mirrors = (False, True) if mirrored else (False,)
+    shape = job.record.network.trunk_rows[-1].output
+    table = np.empty((len(mirrors), count, *shape), CACHED), np.empty((len(mirrors), count), np.int32)
     with closing(_streamed(job, batch, 0)) as batches, progress("Computing features", count) as advance:
         for first, (images, labels) in zip(range(0, count, batch), batches, strict=False):
             check_stop()
-            for mirror in (False, True) if mirrored else (False,):
-                part = compute(weights, images, labels, np.uint32(config.seed), first, mirror)
-                parts.append([np.asarray(column)[: count - first] for column in part])
+            for mirror in mirrors:
+                computed = compute(weights, images, labels, np.uint32(config.seed), first, mirror)
+                for column, part in zip(table, computed, strict=True):
+                    column[int(mirror), first : first + batch] = np.asarray(part)[: count - first]
             advance(batch)
-    features, labels = (
-        jax.make_array_from_process_local_data(model.on(P()), np.concatenate(column))
-        for column in zip(*parts, strict=True)
-    )
-    return features, labels
+    return _everywhere(model, table[0].reshape(-1, *shape)), _everywhere(model, table[1].ravel())
+
+
+def _everywhere(model: Sharded, array: np.ndarray) -> jax.Array:
+    return jax.make_array_from_process_local_data(model.on(P()), array)

@@ -22,7 +22,7 @@ from alexnet_jax.parallel.sharded import Sharded, make_mesh
 from alexnet_jax.runs.folder import Record, refuse_changes
 from alexnet_jax.runs.models import read_model
 from alexnet_jax.training.optimizers import batch_scaling
-from alexnet_jax.training.start import choose_colours, choose_network, choose_resize
+from alexnet_jax.training.start import choose_colours, choose_network, choose_resize, inherited
 from alexnet_jax.training.step import Step
 
 SYNTHETIC_CLASSES, SYNTHETIC_EXAMPLES = tuple(map(str, range(1000))), 1_281_167  # ImageNet's sizes
@@ -84,14 +84,15 @@ class Job:
             config.accumulate,
             frozen_layers(stage, self.record.network),
             cached=self._can_cache(stage),
-            round_rate=round_rate if config.mesh.update_every_round and rounds > 1 else None,
+            deterministic=config.deterministic,
+            round_rate=round_rate if config.mesh.update_every_round else None,
         )
         return Phase(stage, start, end, rate * stage.rate, stage.schedule or config.schedule, step)
 
     def _can_cache(self, stage: Stage) -> bool:
-        """Past 4 GB of features, the frozen trunk runs in every step instead."""
-        size = 4 * stage.cached_views * self.record.examples * math.prod(self.record.network.trunk_rows[-1].output)
-        return self.data is not None and 0 < size <= 4e9
+        """Past 2.5 GB of features, the frozen trunk runs in every step instead."""
+        size = 2 * stage.cached_views * self.record.examples * math.prod(self.record.network.trunk_rows[-1].output)
+        return self.data is not None and 0 < size <= 2.5e9
 
 
 def run_folder(config: Config) -> Path:
@@ -113,7 +114,9 @@ def settle(config: Config, devices: list[Any], earlier: Record | None) -> Job:
     check_batch(batch, len(devices), config.accumulate)
     rank(network, config.mesh, len(devices), batch, precision, hardware)
     for stage in config.stages:
-        frozen_layers(stage, network)
+        frozen = frozen_layers(stage, network)
+        if source:
+            _check_inherited(config, frozen, source, network)
 
     data = None
     if config.data != "synthetic":
@@ -145,7 +148,7 @@ def settle(config: Config, devices: list[Any], earlier: Record | None) -> Job:
             examples,
             fingerprint,
         )
-    plan = rank(network, config.mesh, len(devices), batch, precision, hardware)[0]
+    plan = rank(network, config.mesh, len(devices), batch, precision, hardware, config.accumulate)[0]
     model = Sharded(network, plan.layout, make_mesh(devices, plan.layout), choose_backend())
     return Job(record, folder, data, source, plan, model, batch, steps, precision)
 
@@ -178,6 +181,16 @@ def _check_needs(config: Config, devices: int) -> None:
         raise UserError(f"{config.name} needs {'. It also needs '.join(needs)}.")
     if config.mesh.update_every_round and config.accumulate > 1:
         raise UserError("--mesh.update-every-round cannot be combined with --accumulate. Leave out one of them.")
+
+
+def _check_inherited(config: Config, frozen: frozenset[str], source: Trained, network: Network) -> None:
+    kept = inherited(source, network, ()).params
+    for row in network.head_rows:
+        if row.parameters and row.name in frozen and row.name not in kept:
+            raise UserError(
+                f"{config.init} has no weights for this {row.name}, and a stage would freeze it untrained. "
+                "Add --stages.0.first-layer head."
+            )
 
 
 def frozen_layers(stage: Stage, network: Network) -> frozenset[str]:

@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -29,6 +29,8 @@ from alexnet_jax.training.signals import Stopped
 from alexnet_jax.training.start import first_weights
 from alexnet_jax.training.step import Controls, Metrics, State
 from alexnet_jax.training.validation import Validator
+
+DIVERGED = 100  # times the loss of guessing. Adam's steps are bounded, so its loss can explode and stay finite
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Loop:
         self.show: Callable[..., None] = lambda *_: None
         if checkpoint_steps(job.folder):
             self.progress, self.state = checkpoints.newest(self.restore)
-            checkpoints.continue_from(self.progress.step, self.progress.best_step)
+            checkpoints.best = [self.progress.best_step]
             note(f"Resuming at step {self.progress.step:,}.")
         else:
             self.progress = Progress()
@@ -103,7 +105,8 @@ class Loop:
                 until = next(n for n in range(progress.step + 1, end + 1) if n == end or any(self.due(phase, n)))
                 if self.tracing:
                     self.advance(phase, step, batches, min(until - 1, progress.step + 2))  # to warm up
-                    with jax.profiler.trace(self.job.folder, create_perfetto_trace=True):
+                    trace = jax.profiler.trace(self.job.folder, create_perfetto_trace=True)
+                    with trace if self.log else nullcontext():
                         self.advance(phase, step, batches, min(until, progress.step + 3))
                     self.tracing = False
                 else:
@@ -148,9 +151,11 @@ class Loop:
     def observe(self, step: int, metrics: Metrics, rate: float, waited: float, until: int) -> bool:
         """Take note of a step, and say whether to stop. The last before a pause always gets a row."""
         loss, error, alive, stop = jax.device_get(metrics)
-        if not np.isfinite(loss):
+        if not loss < DIVERGED * math.log(self.job.record.network.classes):
             kept = f"The checkpoint of step {self.saved} is kept. " if self.saved else ""
-            raise UserError(f"The loss is {loss} at step {step}. {kept}Start again with a lower --learning-rate.")
+            raise UserError(
+                f"The loss is {loss:.4g} at step {step}: the run has diverged. {kept}Lower --learning-rate."
+            )
         now = time.perf_counter()
         latest, self.clock = Window(1, float(loss), float(error), now - self.clock, waited, alive), now
         self.progress.seconds += latest.seconds

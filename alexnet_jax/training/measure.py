@@ -7,6 +7,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from alexnet_jax.allocator import scratch_kept
 from alexnet_jax.config import Config, override
 from alexnet_jax.console import console, note
 from alexnet_jax.errors import UserError
@@ -17,7 +18,7 @@ from alexnet_jax.training.job import hardware_at_hand, hardware_name, settle
 from alexnet_jax.training.start import first_weights
 from alexnet_jax.training.step import Controls
 
-TIMED_STEPS = 3
+TIMED_STEPS = 5
 
 
 def measure(config: Config) -> tuple[str, dict[str, float]]:
@@ -36,9 +37,10 @@ def measure(config: Config) -> tuple[str, dict[str, float]]:
         step, batch, times = job.phases()[0].step, next(noise(job)), []
         state = step.started(first_weights(config, job.model, None, job.record.classes))
         controls, stop = Controls(np.uint32(0), np.int32(0), np.float32(0)), stop_flag(job.model, False)
-        for _ in range(1 + TIMED_STEPS):
-            start = time.perf_counter()
-            state, _ = jax.block_until_ready(step.jitted(state, *batch, controls, stop))
-            times.append(time.perf_counter() - start)
+        with scratch_kept():
+            for _ in range(1 + TIMED_STEPS):
+                start = time.perf_counter()
+                state, _ = jax.block_until_ready(step.jitted(state, *batch, controls, stop))
+                times.append(time.perf_counter() - start)
         seconds[str(plan)] = statistics.median(times[1:])
     return hardware_name(devices), seconds

@@ -38,13 +38,15 @@ def train(config: Config | str | Path, **overrides: Any) -> Path:
 def train_here(config: Config) -> None:
     """This process's part of the run."""
     with handling_stops(stop_now):  # there is nothing to save yet
-        devices = cluster.start(config.fake_devices, config.mesh.cpu_devices, config.deterministic)
+        devices = cluster.start(config.fake_devices, config.mesh.cpu_devices)
         first = jax.process_index() == 0
         console.quiet |= not first
         job = settle(config, devices, files.earlier_run(run_folder(config)))
     with ExitStack() as stack:
         if first:
             stack.enter_context(files.claimed(job.folder))
+            if earlier := files.earlier_run(job.folder):  # another run may have saved while this one packed
+                files.refuse_changes(job.folder, earlier.config, job.config)
         cluster.everyones(0)
         if (job.folder / files.RESULTS).exists() and (job.folder / files.MODEL).exists():
             note(f"{job.folder} is finished.")

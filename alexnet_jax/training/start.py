@@ -52,7 +52,7 @@ def choose_colours(
 
 def first_weights(config: Config, model: Sharded, source: Trained | None, classes: tuple[str, ...]) -> Weights:
     """Born sharded. What `source` has and what fits is taken from it, and only the rest is drawn."""
-    kept = _inherited(source, model.network, classes) if source else Weights({}, {})
+    kept = inherited(source, model.network, classes) if source else Weights({}, {})
 
     def missing(weights: Weights) -> Weights:
         return Weights(*({k: v for k, v in tree.items() if k not in kept.params} for tree in weights))
@@ -72,7 +72,7 @@ def first_weights(config: Config, model: Sharded, source: Trained | None, classe
     return Weights(drawn.params | placed.params, drawn.stats | placed.stats)
 
 
-def _inherited(source: Trained, network: Network, classes: tuple[str, ...]) -> Weights:
+def inherited(source: Trained, network: Network, classes: tuple[str, ...]) -> Weights:
     """The trunk; the hidden layers if the head is the same; and the classifier's units if they are these classes'."""
 
     def shapes(of: Network) -> list[object]:

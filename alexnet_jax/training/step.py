@@ -20,6 +20,8 @@ from alexnet_jax.parallel.layouts import Rounds
 from alexnet_jax.parallel.sharded import Sharded, own
 from alexnet_jax.training.optimizers import update_rule
 
+CACHED = jnp.bfloat16  # the type in which a frozen trunk's features are kept
+
 
 class State(NamedTuple):
     weights: Weights
@@ -62,6 +64,7 @@ class Step:
     accumulate: int = 1
     frozen: frozenset[str] = frozenset()
     cached: bool = False  # the batch holds the trunk's features, not images
+    deterministic: bool = False
     round_rate: float | None = None  # update the head after each round, at this multiple of the rate
 
     def __call__(
@@ -199,13 +202,13 @@ class Step:
             in_shardings=(state, inputs, model.on(model.batch), everyone, model.on(P(model.mesh.axis_names))),
             out_shardings=(state, everyone),
             donate_argnums=0,
-            compiler_options=compiler_options(),
+            compiler_options=compiler_options(self.deterministic),
         )
 
     def lower(self, batch: int) -> jax.stages.Lowered:
         array, network = jax.ShapeDtypeStruct, self.model.network
         images = array((batch, *network.rows[0].input), np.uint8)
-        features = array((batch, *network.trunk_rows[-1].output), self.precision)
+        features = array((batch, *network.trunk_rows[-1].output), CACHED)
         controls = Controls(array((), np.uint32), array((), np.int32), array((), np.float32))
         labels, stop = array((batch,), np.int32), array((self.model.mesh.size,), bool)
         return self.jitted.lower(self.state_shapes, features if self.cached else images, labels, controls, stop)

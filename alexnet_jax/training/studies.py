@@ -10,7 +10,7 @@ from urllib.parse import quote
 import alexnet_jax
 from alexnet_jax.config import Config, override, validate
 from alexnet_jax.console import note
-from alexnet_jax.errors import UserError
+from alexnet_jax.errors import UserError, users_code
 
 type Changes = dict[str, Any]  # by dotted name, as on the command line
 
@@ -71,7 +71,8 @@ STUDIES = {
 
 def load_study(name: str) -> Study:
     """A built-in study, or the one that a Python file calls `study`."""
-    study = runpy.run_path(name).get("study") if Path(name).is_file() else STUDIES.get(name)
+    with users_code(name, "A study is a Python file that sets `study = Study(...)`."):
+        study = runpy.run_path(name)["study"] if Path(name).is_file() else STUDIES.get(name)
     if not isinstance(study, Study):
         raise UserError(f"No study {name}. Give a file that sets `study = Study(...)`, or: {', '.join(STUDIES)}.")
     return study

@@ -46,10 +46,12 @@ def describe_results(job: Job) -> None:
         note(f"\nAccuracy of each class ({name}):\n{last.by_class()}")
     for name, value in scores.items():
         note(f"Model of step {results['step']:,}: {name} {value}")
-    folder, data = shlex.quote(str(job.folder)), shlex.quote(str(job.config.data))
+    folder = shlex.quote(str(job.folder))
     commands = [f"predict {folder} photo.jpg", f"export {folder} model.onnx"]
-    if job.data:
-        commands.insert(0, f"eval {folder} --data {data}")
+    if job.data and scores:
+        # Where the run held images out itself, only its pack tells them from those that it trained on.
+        data = job.data.path if job.data.splitting["held_out"] else job.config.data
+        commands.insert(0, f"eval {folder} --data {shlex.quote(str(data))}")
     if not job.config.init:
         commands.append("train --config finetune --data your-photos/")
     note(f"\nThe report is {job.folder / REPORT}. Next:")

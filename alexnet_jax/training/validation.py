@@ -26,11 +26,15 @@ class Validator:
         def logits(weights: Weights, crops: jax.Array) -> jax.Array:
             return model.head(*weights, model.trunk(*weights, crops, prepare)[0])[0]
 
-        self.logits = jax.jit(logits, out_shardings=model.on(P()), compiler_options=compiler_options())
+        self.logits = jax.jit(
+            logits, out_shardings=model.on(P()), compiler_options=compiler_options(job.config.deterministic)
+        )
 
     def __call__(self, weights: Weights, name: str, ten_crop: bool = False) -> Scores:
         job, split, devices = self.job, self.splits[name], self.job.model.mesh.size
-        batch = devices * min(128, -(-max(map(len, self.splits.values())) // devices))
+        batch = devices * min(
+            128, 4 * job.batch // (devices * job.config.accumulate), -(-max(map(len, self.splits.values())) // devices)
+        )
         rows = own_rows(job.model, batch)
 
         def views() -> Iterator[np.ndarray]:

@@ -6,12 +6,12 @@ import pkgutil
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 from alexnet_jax.config import Config, override, parse
 from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
-from alexnet_jax.parallel.cluster import join_local
 from alexnet_jax.training.processes import STOPPED
 from alexnet_jax.training.signals import Stopped
 
@@ -26,6 +26,8 @@ def main() -> None:
         with atomic(Path(orders["answer"])) as scratch:
             scratch.write_text(json.dumps(fields))
 
+    from alexnet_jax.parallel.cluster import join_local
+
     try:
         join_local(orders["port"], orders["index"], config.processes, use_gpus=not config.fake_devices)
         answer(result=pkgutil.resolve_name(orders["task"])(config))
@@ -34,6 +36,9 @@ def main() -> None:
     except (UserError, OSError) as error:
         answer(error=str(error))
         os._exit(1)  # a normal exit would wait for the others
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
 
 
 def _follow_the_launcher() -> None:

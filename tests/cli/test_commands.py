@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -36,9 +37,16 @@ def test_eval_predict_export_and_report_of_a_moved_run(alexnet, finished_run, ph
 
 
 def test_prepare(alexnet, photos):
-    summary = alexnet("prepare", photos, "--config", tiny.__file__, "--json")
+    summary = alexnet("prepare", "--input.split-seed", 3, photos, "--config", tiny.__file__, "--json")
     assert summary["classes"] == list(tiny.COLOURS)
     assert (summary["splits"], summary["skipped"]) == ({"train": 36, "val": 15}, 0)
+
+
+def test_the_suggested_eval_scores_only_held_out_images(alexnet, photos, tmp_path):
+    said = alexnet("train", "--config", tiny.__file__, "--data", photos / "train", "--out", tmp_path, "--steps", 2)
+    suggested = shlex.split(next(line for line in said.splitlines() if " eval " in line))
+    assert alexnet(*suggested[1:], "--json")["count"] == 3
+    assert "trained on 33 of these" in alexnet("eval", tmp_path, "--data", photos / "train")
 
 
 def test_plan_needs_neither_data_nor_devices(alexnet):

@@ -9,10 +9,10 @@ import pytest
 from alexnet_jax.config import Model
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import LRN, BatchNorm, Network, Pool, Tanh
-from alexnet_jax.model.modules import Training, Trunk, activations, forward, init_variables, weight_shapes
+from alexnet_jax.model.modules import Training, Trunk, activations, init_variables, weight_shapes
 from alexnet_jax.model.variants import LRNS, VARIANTS, as_variant, build_network
 from alexnet_jax.ops.backend import Backend
-from tests.steps import assert_close, make_step, narrow, one_update, random_weights
+from tests.steps import assert_close, forward, make_step, narrow, one_update, random_weights
 
 
 @pytest.mark.parametrize(

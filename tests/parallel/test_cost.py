@@ -98,6 +98,7 @@ def test_awkward_device_counts_get_meshes_that_divide(devices, meshes):
         (Model(), Mesh("towers"), 32, "needs a grouped network"),
         (Model("paper"), Mesh("towers", model=4), 32, "model axis of 2"),
         (Model(head="bottleneck"), Mesh("exchange", update_every_round=True), 32, "batch norm"),
+        (Model(), Mesh("exchange", update_every_round=True), 4, "multiple of 16"),
         (Model(), Mesh("row", update_every_round=True), 32, "broadcast or exchange"),
     ],
 )

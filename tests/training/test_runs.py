@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from safetensors.numpy import load_file
 
 import alexnet_jax
 from alexnet_jax import UserError, train
-from alexnet_jax.config import Optimizer, Schedule, Stage, override
-from alexnet_jax.runs.folder import checkpoint_steps
+from alexnet_jax.config import Input, Optimizer, Schedule, Stage, load_config, override
+from alexnet_jax.data.dataset import open_dataset
+from alexnet_jax.runs.folder import checkpoint_steps, read_record
 from alexnet_jax.training.validation import Validator
 from tests.tiny import COLOURS, TINY, assert_same_run, losses, rows, write_colours
 
@@ -131,7 +133,7 @@ def test_init_keeps_the_head_and_picks_the_classifiers_units_by_name(finished_ru
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(photos, tmp_path):
     config = replace(TINY, stages=(Stage(), Stage(rate=1e9)), data=str(photos), checkpoint_every=1)
-    with pytest.raises(UserError, match=r"(loss is \w+ at|not finite after) step 2\d"):
+    with pytest.raises(UserError, match=r"(loss is \S+ at|not finite after) step 2\d"):
         train(config, out=tmp_path)
     assert checkpoint_steps(tmp_path)[0] >= 20
     assert np.isfinite(alexnet_jax.load(tmp_path).logits(next(photos.rglob("*.png")))).all()
@@ -149,6 +151,46 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(photos, finished_run, 
     said = capsys.readouterr().err
     assert "Checkpoint 25" in said and "Resuming at step 20" in said
     assert_same_run(tmp_path, finished_run)
+    assert len(list(tmp_path.glob("damaged-25-*"))) == 1
+
+
+def test_a_damaged_best_checkpoint_leaves_the_newest_to_use(photos, tmp_path, monkeypatch, capsys):
+    falling_accuracy(monkeypatch)
+    train(TINY, data=photos, out=tmp_path, stop_at=30)
+    shutil.rmtree(tmp_path / "checkpoints/10/weights")
+    assert alexnet_jax.load(tmp_path).classes == list(COLOURS) and "Checkpoint 10" in capsys.readouterr().err
+
+
+def test_finetune_works_by_default_and_stops_at_a_rate_of_ten(photos, finished_run, tmp_path):
+    config = override(load_config("finetune"), {"data": photos, "init": finished_run, "fake_devices": 1})
+    assert rows(train(config, out=tmp_path / "usual"), "top1")[-1]["top1"] == 1
+    with pytest.raises(UserError, match=r"at step \d+: the run has diverged"):
+        train(config, out=tmp_path / "wild", learning_rate=10)
+    with pytest.raises(UserError, match="freeze it untrained"):
+        train(override(config, {"model.head": "bottleneck"}), out=tmp_path / "new head")
+
+
+def test_bfloat16_with_a_leftover_image_and_one_image_a_device(tmp_path):
+    write_colours(tmp_path / "data", 11)
+    config = override(TINY, {"model.lrn": "paper", "input.val_fraction": 0.0, "precision": "bfloat16", "profile": True})
+    run = train(config, data=tmp_path / "data", out=tmp_path / "run", steps=20, fake_devices=8)  # 33 images
+    assert np.mean(losses(run)[-3:]) < 0.7 * losses(run)[0] and list(run.rglob("*.xplane.pb"))
+    assert all(0 < stats["var"].min() < np.inf for stats in alexnet_jax.load(run).weights.stats.values())
+
+
+def test_a_sources_own_validation_split_serves_a_plateau_from_the_same_pack(photos, tmp_path):
+    pack = open_dataset(str(photos), Input(), resize=10, pack_dir=str(tmp_path)).path
+    for data in (photos, pack):
+        assert open_dataset(str(data), Input(val_fraction=0.1), resize=10, pack_dir=str(tmp_path)).path == pack
+
+
+def test_run_folders_of_format_1_open_and_resume(photos, tmp_path):
+    """Made by the first release, and never to be made again."""
+    stored = shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored")
+    run = stored / "run-1"
+    assert alexnet_jax.load(run).predict(photos / "val" / "red" / "0.png")[0][0]["label"] == "red"
+    train(read_record(run).config, data=stored / "pack-1", out=run, stop_at=None)
+    assert len(losses(run)) == 40 and rows(run, "top1")[-1]["top1"] == 1
 
 
 def test_other_peoples_files_and_newer_formats_are_refused(photos, finished_run, tmp_path):

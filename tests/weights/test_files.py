@@ -23,10 +23,10 @@ from safetensors.numpy import load_file, save_file
 
 from alexnet_jax.config import TORCHVISION_PREPROCESSING
 from alexnet_jax.errors import UserError
-from alexnet_jax.model.modules import forward
 from alexnet_jax.model.variants import VARIANTS
 from alexnet_jax.weights import files
 from alexnet_jax.weights.files import read_weights, write_native, write_weights
+from tests.steps import forward
 from tests.weights.examples import state_dict
 
 TRUNK = state_dict("features")

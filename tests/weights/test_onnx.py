@@ -8,9 +8,9 @@ import onnxruntime
 import pytest
 
 from alexnet_jax.model.layers import Layer
-from alexnet_jax.model.modules import forward
 from alexnet_jax.model.variants import VARIANTS
 from alexnet_jax.weights.files import write_weights
+from tests.steps import forward
 
 CASES = {name: {"variant": name} for name in VARIANTS} | {
     "averaged up": {"variant": "torchvision", "image_size": 127, "head": "linear", "activation": "tanh"},

@@ -13,12 +13,12 @@ from safetensors.numpy import load_file, save_file
 import alexnet_jax
 from alexnet_jax.config import TORCHVISION_PREPROCESSING, Augment, Model, Optimizer
 from alexnet_jax.errors import UserError
-from alexnet_jax.model.modules import activations, forward
+from alexnet_jax.model.modules import activations
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.ops.backend import choose_backend
 from alexnet_jax.training.step import Controls, Weights
 from alexnet_jax.weights.files import read_weights, write_weights
-from tests.steps import make_step
+from tests.steps import forward, make_step
 from tests.weights import examples
 
 # What PyTorch computes from examples.py. test_the_pinned_values_are_pytorchs keeps them honest.
