@@ -57,6 +57,6 @@ def apply_flags(config: Config, flags: list[str], program: str) -> Config:
     # tyro draws a box with a title and sections. The first says what is wrong; the next may say what was meant.
     lines = re.sub(r"\x1b\[[\d;]*m", "", boxed.getvalue()).strip().splitlines()[1:]
     text = " ".join(line.strip("│| ") for line in lines)
-    cause = re.split(r"[-─]{9}|Got errors|Perhaps|For full help", text)[0].strip(" .")
+    cause = next(filter(str.strip, re.split(r"[-─]{9,}|Got errors|Perhaps|For full help", text))).strip(" .")
     meant = re.search(r"Perhaps you meant:\s+(--[\w.-]+)", text)
     raise UserError(f"{cause}. " + (f"Did you mean {meant[1]}?" if meant else f"See {program} --help."))

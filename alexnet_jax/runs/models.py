@@ -28,7 +28,7 @@ def class_names(trained: Trained) -> tuple[str, ...]:
 
 
 def read_model(model: str | Path) -> Trained:
-    """A run gives the weights that did best on its validation images, or else its newest."""
+    """An unfinished run gives the weights that did best on its validation images, or else its newest."""
     folder = Path(model)
     if not folder.is_dir():
         return read_weights(model)

@@ -1,5 +1,6 @@
 """`train`: a run from its config to its finished folder."""
 
+import math
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
@@ -91,11 +92,18 @@ def _train(job: Job, first: bool, stack: ExitStack) -> bool:
     return False
 
 
+def _clearly_below_the_best(loop: Loop) -> bool:
+    """By more than a standard error. On a few validation images, the best of many scores is mostly luck."""
+    step = loop.progress.step
+    last = loop.scores.get((step, "val")) or loop.validator(loop.state.average or loop.state.weights, "val")
+    return loop.progress.best_top1 - last.top1 > math.sqrt(last.top1 * (1 - last.top1) / last.count)
+
+
 def _finish(job: Job, loop: Loop, first: bool) -> None:
-    """Score the best weights on what has not scored them yet, and write them where they are quick to load."""
+    """Score the run's model on what has not scored them yet, and write them where they are quick to load."""
     step, weights, validator = job.steps, loop.state.average or loop.state.weights, loop.validator
     loop.checkpoints.wait()
-    if (best := loop.progress.best_step) and best != step:
+    if (best := loop.progress.best_step) and _clearly_below_the_best(loop):
         shapes = loop.phases[-1].step.state_shapes.weights
         try:
             step, weights = (

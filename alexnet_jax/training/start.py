@@ -62,7 +62,9 @@ def first_weights(config: Config, model: Sharded, source: Trained | None, classe
         return missing(init_variables(model.network, key, config.model.init))
 
     shardings = model.shardings(missing(weight_shapes(model.network)))
-    drawn = jax.jit(draw, out_shardings=shardings)(np.uint32(config.seed))
+    # Optimising the random number generators takes XLA five seconds, which only a large network repays.
+    quick = {"xla_backend_optimization_level": 0} if sum(row.size for row in model.network.rows) < 5e6 else {}
+    drawn = jax.jit(draw, out_shardings=shardings, compiler_options=quick)(np.uint32(config.seed))
     # Copied, since a CPU array may alias its source and the step writes into it.
     placed = jax.tree.map(
         lambda x, sharding: jax.make_array_from_callback(x.shape, sharding, lambda part: np.array(x[part], order="C")),

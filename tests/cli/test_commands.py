@@ -61,11 +61,13 @@ def test_plan_needs_neither_data_nor_devices(alexnet):
     assert slow["predicted_seconds"] > 10 * fast["predicted_seconds"]
 
 
+@pytest.mark.slow
 def test_plan_measures(alexnet):
     flags = "--config", tiny.__file__, "--devices", 2, "--fake-devices", 2, "--mesh.layout", "row", "--measure"
     assert "measured" in alexnet("plan", *flags)
 
 
+@pytest.mark.slow
 def test_a_users_study_shares_and_resumes_its_runs(alexnet, photos, tmp_path):
     (tmp_path / "mine.py").write_text(
         "from alexnet_jax.training.studies import Study\n"

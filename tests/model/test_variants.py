@@ -15,6 +15,10 @@ from alexnet_jax.ops.backend import Backend
 from tests.steps import assert_close, forward, make_step, narrow, one_update, random_weights
 
 
+def once(function):
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})()
+
+
 @pytest.mark.parametrize(
     "variant, count", [("paper", 60_965_224), ("caffe", 60_965_224), ("owt", 61_100_840), ("torchvision", 61_100_840)]
 )
@@ -65,14 +69,14 @@ def test_too_small_an_image_is_refused():
 def test_hes_first_loss_is_chance(loss):
     network = narrow("paper", classes=100, loss=loss, units=256)
     x = np.random.default_rng(0).standard_normal((8, *network.rows[0].input), np.float32)
-    logits = jax.jit(lambda: forward(network, *init_variables(network, jax.random.key(0)), x))()
+    logits = once(lambda: forward(network, *init_variables(network, jax.random.key(0)), x))
     chance = math.log(100) + (99 * math.log(101 / 100) if loss == "logistic" else 0)
     assert make_step(network).fit(logits, np.arange(8)).loss == pytest.approx(chance, abs=0.05)
 
 
 def test_the_papers_and_pytorchs_initialisations():
     network = narrow("paper", units=128)
-    paper, pytorch = jax.jit(lambda: [init_variables(network, jax.random.key(0), s)[0] for s in ("paper", "pytorch")])()
+    paper, pytorch = once(lambda: [init_variables(network, jax.random.key(0), s)[0] for s in ("paper", "pytorch")])
     assert [name for name in paper if paper[name]["bias"].mean() == 1] == ["conv2", "conv4", "conv5", "fc6", "fc7"]
     assert paper["fc7"]["kernel"].std() == pytest.approx(0.01, rel=0.03)
     assert abs(pytorch["fc7"]["kernel"]).max() == pytest.approx(128**-0.5, rel=0.01)

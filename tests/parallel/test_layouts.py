@@ -29,7 +29,7 @@ NETWORKS = {
     "ungrouped": narrow("torchvision"),
     "caffe": narrow("caffe"),
     "batch_norm": narrow("small", head="bottleneck", towers=2),
-    "linear": narrow("small", head="linear", towers=2),
+    "linear": narrow("paper", head="linear"),
 }
 MESHES = [(1, 1), (1, 2), (1, 4), (1, 8), (2, 4)]
 SLOW = pytest.mark.slow
@@ -57,7 +57,7 @@ def test_layout_gives_the_single_device_update(name, layout, mesh):
     assert_close(one_update(make_step(NETWORKS[name], layout, *mesh)), on_one_device(name))
 
 
-@pytest.mark.parametrize("layout, mesh", [("row", (2, 4)), ("towers", (2, 2))], ids=str)
+@pytest.mark.parametrize("layout, mesh", [("row", (2, 4)), pytest.param("towers", (2, 2), marks=SLOW)], ids=str)
 def test_the_tuned_trunk_agrees_across_meshes(layout, mesh):
     step = make_step(NETWORKS["grouped"], layout, *mesh, backend=Backend.MATRIX)
     assert_close(one_update(step), on_one_device("grouped", Backend.MATRIX))

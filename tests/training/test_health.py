@@ -38,6 +38,7 @@ def test_the_step_finds_planted_dead_units():
     np.testing.assert_equal(np.asarray(step.jitted(state, *rest)[1].alive["fc6"]), np.arange(48) >= 12)
 
 
+@pytest.mark.slow
 def test_the_papers_initialisation_stalls_and_is_warned_of(photos, tmp_path, capsys):
     config = override(TINY, {"model.init": "paper", "model.batch_norm": False, "learning_rate": 0.003})
     train(config, data=photos, out=tmp_path, steps=200, stop_at=150, eval_every=999, checkpoint_every=999)
@@ -51,6 +52,7 @@ def test_slow_input_is_warned_of(photos, tmp_path, capsys, monkeypatch):
     assert "input is the limit" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_running_out_of_device_memory_suggests_accumulation(photos, tmp_path, monkeypatch):
     def exhausted(_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")

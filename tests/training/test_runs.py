@@ -41,6 +41,7 @@ def test_resume_is_exact_with_other_workers_a_moved_source_and_a_relative_folder
     assert_same_run(run, finished_run)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_mesh(photos, finished_run, tmp_path):
     for stop, devices, mesh in [(5, 4, {"layout": "row", "model": 2}), (10, 8, {"layout": "exchange"}), (12, 1, {})]:
         changes = {f"mesh.{name}": value for name, value in mesh.items()}
@@ -62,8 +63,8 @@ def test_a_finished_run_is_left_alone_and_another_config_is_refused(photos, fini
     assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
 
 
-def falling_accuracy(monkeypatch):
-    real, falling = Validator.__call__, iter(np.linspace(0.9, 0.1, 20).tolist())
+def falling_accuracy(monkeypatch, to=0.1):
+    real, falling = Validator.__call__, iter(np.linspace(0.9, to, 20).tolist())
     monkeypatch.setattr(Validator, "__call__", lambda *args: replace(real(*args), top1=next(falling), loss=1.0))
 
 
@@ -75,6 +76,12 @@ def test_the_best_and_the_newest_both_survive(photos, tmp_path, monkeypatch):
     train(TINY, data=photos, out=tmp_path)
     assert checkpoint_steps(tmp_path) == [40, 30, 5] and len(losses(tmp_path)) == 40
     np.testing.assert_equal(alexnet_jax.load(tmp_path).weights.params, paused.params)
+
+
+def test_a_lucky_score_on_few_images_does_not_displace_the_last_model(photos, tmp_path, monkeypatch):
+    falling_accuracy(monkeypatch, to=0.8)
+    train(TINY, data=photos, out=tmp_path)
+    assert json.loads((tmp_path / "results.json").read_text())["step"] == 40 and 10 in checkpoint_steps(tmp_path)
 
 
 def test_test_images_choose_nothing(photos, tmp_path, monkeypatch):
@@ -94,6 +101,7 @@ def test_plateaus_cut_the_rate_across_a_resume(photos, tmp_path, monkeypatch):
     assert [row["learning_rate"] for row in rows(tmp_path)] == pytest.approx([0.03] * 12 + [0.003] * 8 + [0.0003] * 4)
 
 
+@pytest.mark.slow
 def test_a_default_batch_shrinks_and_nothing_held_out_skips_evaluation(tmp_path, capsys):
     write_colours(tmp_path / "data", 1)
     run = train(TINY, data=tmp_path / "data", out=tmp_path / "run", steps=3, fake_devices=2)
@@ -106,6 +114,7 @@ def test_a_default_batch_shrinks_and_nothing_held_out_skips_evaluation(tmp_path,
 STAGES = (Stage(first_layer="head", cached_views=2, optimizer=Optimizer("adam")), Stage(first_layer="conv3", rate=0.1))
 
 
+@pytest.mark.slow
 def test_stages_freeze_resume_and_average(photos, finished_run, tmp_path):
     config = replace(TINY, init=str(finished_run), stages=STAGES, steps=20, average=0.9, fake_devices=2, eval_every=99)
     config = override(config, {"model.head": "bottleneck", "mesh.layout": "row", "data": str(photos)})
@@ -123,6 +132,7 @@ def test_stages_freeze_resume_and_average(photos, finished_run, tmp_path):
     assert not np.allclose(tuned.params["conv3"]["kernel"], source.params["conv3"]["kernel"], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_init_keeps_the_head_and_picks_the_classifiers_units_by_name(finished_run, tmp_path):
     write_colours(tmp_path / "data", 4, colours={name: COLOURS[name] for name in ("green", "red")})
     run = train(TINY, data=tmp_path / "data", out=tmp_path / "run", init=finished_run, steps=1, learning_rate=1e-20)
@@ -161,6 +171,7 @@ def test_a_damaged_best_checkpoint_leaves_the_newest_to_use(photos, tmp_path, mo
     assert alexnet_jax.load(tmp_path).classes == list(COLOURS) and "Checkpoint 10" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_finetune_works_by_default_and_stops_at_a_rate_of_ten(photos, finished_run, tmp_path):
     config = override(load_config("finetune"), {"data": photos, "init": finished_run, "fake_devices": 1})
     assert rows(train(config, out=tmp_path / "usual"), "top1")[-1]["top1"] == 1
@@ -170,6 +181,7 @@ def test_finetune_works_by_default_and_stops_at_a_rate_of_ten(photos, finished_r
         train(override(config, {"model.head": "bottleneck"}), out=tmp_path / "new head")
 
 
+@pytest.mark.slow
 def test_bfloat16_with_a_leftover_image_and_one_image_a_device(tmp_path):
     write_colours(tmp_path / "data", 11)
     config = override(TINY, {"model.lrn": "paper", "input.val_fraction": 0.0, "precision": "bfloat16", "profile": True})
