@@ -43,7 +43,7 @@ def read_model(model: str | Path) -> Trained:
     from alexnet_jax.model.modules import weight_shapes
     from alexnet_jax.runs.checkpoints import Checkpoints, Damaged
 
-    host = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    host = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], ("data",)), jax.P())
     shapes = jax.tree.map(lambda x: x.update(sharding=host), weight_shapes(record.network))
     checkpoints, name = Checkpoints(folder, writing=False), "average" if record.config.average else "weights"
     try:

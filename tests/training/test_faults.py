@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -62,13 +61,10 @@ def test_a_full_disk_leaves_the_last_checkpoint(photos, finished_run, tmp_path):
     quiet = {"log_every": 99, "eval_every": 99}
     train(TINY, data=photos, out=tmp_path, stop_at=10, **quiet)
     limit = (tmp_path / "config.json").stat().st_size + 100  # less than a checkpoint's files
-    command = [sys.executable, "-m", "alexnet_jax", "train", "--config", tiny.__file__, "--data", photos]
-    full = subprocess.run(
-        [*command, "--out", tmp_path, "--log-every", "99"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
-        capture_output=True,
-        text=True,
-    )
+    script = f"import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}));"
+    script += "runpy.run_module('alexnet_jax', run_name='__main__')"
+    flags = "--config", tiny.__file__, "--data", photos, "--out", tmp_path, "--log-every", "99"
+    full = subprocess.run([sys.executable, "-c", script, "train", *flags], capture_output=True, text=True)
     assert full.returncode == 1 and "Could not write a checkpoint" in full.stderr and "Traceback" not in full.stderr
     assert checkpoint_steps(tmp_path) == [10]
     train(TINY, data=photos, out=tmp_path)
