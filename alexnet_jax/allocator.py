@@ -8,7 +8,7 @@ small allocations settle at the block's edge, and the next one no longer fits wh
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from alexnet_jax.gpus import usable_gpus
@@ -28,19 +28,29 @@ def restart_tuned() -> None:
 
 
 @contextmanager
-def scratch_kept() -> Iterator[None]:
-    """For a run of steps. It does nothing unless the process was started with TUNABLES."""
+def scratch_kept() -> Iterator[Callable[[], None]]:
+    """For a run of steps; yields a function to call between them. Without TUNABLES it does nothing."""
     if TUNABLES not in os.environ.get("GLIBC_TUNABLES", "") or sys.platform != "linux":
-        yield
+        yield lambda: None
         return
     libc = ctypes.CDLL(None)
-    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+    libc.free.argtypes, libc.sbrk.argtypes = [ctypes.c_void_p], [ctypes.c_ssize_t]
     libc.mallopt(M_MMAP_MAX, 0)
     libc.mallopt(M_TRIM_THRESHOLD, -1)
     room, wall = libc.malloc(ROOM), libc.malloc(ROOM)  # never touched, so they cost nothing
     libc.free(room)
+    tops: list[int] = []
+
+    def tidy() -> None:
+        """Now and then XLA frees a block just after asking for the next. Give the spare one back."""
+        if (top := libc.sbrk(0)) > max(tops, default=0) + ROOM:
+            tops.append(top)
+            if len(tops) > 1:
+                libc.malloc_trim(0)
+
     try:
-        yield
+        yield tidy
     finally:
         libc.free(wall)
         libc.mallopt(M_MMAP_MAX, 65536)

@@ -30,7 +30,7 @@ HARDWARE = {
     "h100-nvlink": Hardware(35, 300, 2500, 340, 300, 15, 8),
     "h100-ethernet": Hardware(35, 300, 2500, 340, 2.5, 15, 8),  # 25 Gbit/s between hosts
     "pcie": Hardware(40, 80, 750, 12, 1, 30, 4),  # RTX 4090s through the host, 10 Gbit/s between hosts
-    "cpu": Hardware(0.35, 0.35, 15, 1.5, 0.12, 200, 64),
+    "cpu": Hardware(0.35, 0.35, 15, 1.5, 0.12, 5000, 64),  # a Gloo collective stalls for milliseconds
 }
 INPUT_RATES = {"jpeg": 2800, "raw": 12_000}  # 224-pixel crops a second from one core, by the pack's encoding
 

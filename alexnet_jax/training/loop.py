@@ -56,6 +56,7 @@ class Loop:
         self.scores: dict[tuple[int, str], Scores] = {}  # by step and split
         self.window = Window()  # since the last row
         self.log: MetricsLog | None = None  # only the first process writes
+        self.tidy: Callable[[], None] = lambda: None
         self.show: Callable[..., None] = lambda *_: None
         if checkpoint_steps(job.folder):
             self.progress, self.state = checkpoints.newest(self.restore)
@@ -100,7 +101,7 @@ class Loop:
             batches = feed(self.job, phase, self.state.weights, progress.step, self.check_stop)
             stack.enter_context(closing(batches))
             step = phase.step.lower(self.job.batch).compile()
-            stack.enter_context(scratch_kept())
+            self.tidy = stack.enter_context(scratch_kept())
             while progress.step < end:
                 until = next(n for n in range(progress.step + 1, end + 1) if n == end or any(self.due(phase, n)))
                 if self.tracing:
@@ -145,6 +146,7 @@ class Loop:
             running.append((progress.step, metrics, rate, waited))
             if len(running) > ahead and self.observe(*running.popleft(), until):
                 break
+            self.tidy()
         for late in running:
             self.observe(*late, progress.step)
 
