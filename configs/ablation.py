@@ -3,7 +3,7 @@
     alexnet study lrn --data cifar10
 
 It keeps the paper's update rule, dropout and rate, and is small enough for three seeds on a laptop.
-docs/experiments.md has the results.
+docs/experiments.md lists the studies.
 """
 
 from alexnet_jax.config import Augment, Config, Input, Model, Optimizer, Schedule
