@@ -6,7 +6,7 @@ IMAGENET1K_V1's convolutions, frozen, under a new narrow head for 15 epochs; the
 
 Published: 64.5% validation and 65.9% test accuracy, and at most 60% with the convolutions frozen. The best
 published results for networks of this class are 74-78%. We have not measured it on Caltech-256;
-docs/transfer.md has what we did measure. `finetune` is quicker and more accurate.
+docs/transfer.md has what we did measure. `finetune` is quicker, and was at least as accurate there.
 
 The recipe does not give these, so they are our assumptions: a batch of 64; a tenth of each class for
 validation and a tenth for testing, with clutter as a class; centre crops under AutoAugment's ImageNet policy.
