@@ -49,7 +49,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Input:
-    """How images are split, packed and cropped, on the host."""
+    """How images are read, split, packed and cropped."""
 
     resize: int | None = None
     """Short side before cropping. None: 256 for crops of 224 or 227, in proportion for others, no margin under 64."""
@@ -66,6 +66,16 @@ class Input:
     train_per_class: int | None = None
     """Train on this many images of each class. The rest become the test split if there is none."""
     split_seed: int = 0
+    place: Literal["auto", "device", "host"] = "auto"
+    """Where the training images stay. auto: on the devices if they fit."""
+    file_column: str | None = None
+    """The column of a table that names the pictures. None: worked out from the table."""
+    label_column: str | None = None
+    """The column that holds their labels."""
+    split_column: str | None = None
+    """The column that holds their splits."""
+    class_depth: int | None = None
+    """How many folders down the classes lie: 1 for DATA/cat/. None: worked out from the folders."""
 
 
 @dataclass(frozen=True)
@@ -215,6 +225,7 @@ class Preprocessing:
     crop: int
     mean: Colour  # of pixels from 0 to 1
     std: Colour
+    levels: tuple[float, float] | None = None  # black and white, in files of more than 8 bits
 
 
 TORCHVISION_PREPROCESSING = Preprocessing(256, 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

@@ -50,7 +50,7 @@ def main() -> None:
 
     job = settle(Config(data="synthetic", model=Model("torchvision")), jax.devices()[:1], None)
     done, rate = job.phases()[0].step.lower(job.batch).cost_analysis()["flops"], product_rate()
-    first, *others = (row.multiplications for row in job.record.network.rows)
+    first, *others = (node.multiplications for node in job.record.network.nodes)
     direct = job.batch * (4 * first + 6 * sum(others))  # images need no gradient
     print(f"It does {done / 1e9:.0f} GFLOP, at {done / step / rate:.0%} of the product's {rate / 1e9:.0f} GFLOP/s.")
     print(f"Convolving directly would take {direct / 1e9:.0f} GFLOP, or {direct / rate:.2f} s at that rate.")

@@ -29,8 +29,8 @@ from alexnet_jax.data.cores import cores
 from alexnet_jax.data.images import find_pictures
 from alexnet_jax.gpus import usable_gpus
 from alexnet_jax.model.variants import build_network
-from alexnet_jax.runs.metrics import read_metrics
-from alexnet_jax.runs.models import read_model
+from alexnet_jax.store.metrics import read_metrics
+from alexnet_jax.store.models import read_model
 from alexnet_jax.weights.files import write_weights
 
 HERE, WARM_UP = Path(__file__).parent, 2
@@ -105,9 +105,9 @@ class Bench:
             Model(variant, image_size=size), len({p.parent for p in self.pictures}) if files else 1000
         )
         rows = [
-            {"kind": type(row.layer).__name__, "layer": vars(row.layer), "input": row.input}
-            | {"edges": getattr(row.layer, "edges", None), "bias": "bias" in row.parameters}
-            for row in network.rows
+            {"kind": type(node.layer).__name__, "layer": vars(node.layer), "input": node.input}
+            | {"edges": getattr(node.layer, "edges", None), "bias": "bias" in node.parameters}
+            for node in network.nodes
         ]
 
         def ours() -> list[float]:

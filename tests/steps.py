@@ -43,7 +43,7 @@ def random_weights(step):
 
 def random_batch(network, batch):
     rng = np.random.default_rng(1)
-    images = rng.integers(0, 256, (batch, *network.rows[0].input), np.uint8)
+    images = rng.integers(0, 256, (batch, *network.nodes[0].input), np.uint8)
     return images, rng.integers(0, network.classes, batch, np.int32)
 
 

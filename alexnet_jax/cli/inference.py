@@ -28,7 +28,7 @@ def evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
     from alexnet_jax.inference import evaluation
     from alexnet_jax.parallel import cluster
-    from alexnet_jax.runs.folder import note_if_trained_on
+    from alexnet_jax.store.folder import note_if_trained_on
 
     cluster.start(options.fake_devices)
     settings = {name: getattr(options, name) for name in ("split", "ten_crop", "batch_size", "workers", "pack_dir")}
@@ -83,7 +83,7 @@ def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     if options.out.exists() and not options.force:
         raise UserError(f"{options.out} exists. Choose another name, or replace it with --force.")
 
-    from alexnet_jax.runs.models import whole_model
+    from alexnet_jax.store.models import whole_model
     from alexnet_jax.weights.files import write_weights
 
     write_weights(whole_model(options.model), options.out)

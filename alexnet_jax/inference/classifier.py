@@ -25,7 +25,7 @@ from alexnet_jax.model.modules import activations, normalise
 from alexnet_jax.model.trained import Trained, Weights
 from alexnet_jax.ops.backend import compiler_options, paced
 from alexnet_jax.parallel.cluster import cache_programs
-from alexnet_jax.runs.models import whole_model
+from alexnet_jax.store.models import whole_model
 
 type Picture = str | Path | Image.Image | np.ndarray
 type Pictures = Picture | Iterable[Picture]
@@ -56,10 +56,10 @@ class Classifier:
 
     def features(self, images: Pictures) -> np.ndarray:
         """What the classifier reads: fc7's activations, in the standard heads."""
-        return self.layer(self.network.rows[-2].name, images)
+        return self.layer(self.network.nodes[-2].name, images)
 
     def layer(self, name: str, images: Pictures, skip: Skip | None = None) -> np.ndarray:
-        """Any layer's output, by its name in `network.rows`."""
+        """Any layer's output, by its name in `network.nodes`."""
         single = isinstance(images, str | Path | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4)
         pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
         batch = batch_for(len(pictures))
@@ -73,12 +73,12 @@ class Classifier:
                 return skip(picture, error)
             return next(crops(view[None], self.preprocessing.crop))[0]
 
-        results = [np.empty((0, *next(row.output for row in self.network.rows if row.name == name)), np.float32)]
+        results = [np.empty((0, *next(node.output for node in self.network.nodes if node.name == name)), np.float32)]
         counts = [0]
         with ThreadPoolExecutor(cores()) as pool, scratch_kept():
             for chunk in itertools.batched(pictures, batch):
                 cut = [c for c in (pool.map if batch > 1 else map)(crop, chunk) if c is not None]
-                padded = np.zeros((batch, *self.network.rows[0].input), np.uint8)
+                padded = np.zeros((batch, *self.network.nodes[0].input), np.uint8)
                 padded[: len(cut)] = cut or 0
                 results[-1] = np.asarray(results[-1])  # the batch before ran while this one was decoded
                 results.append(self.run(padded, name))

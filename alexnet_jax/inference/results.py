@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from alexnet_jax.inference.scores import Scores
-from alexnet_jax.runs.folder import RESULTS, reading
+from alexnet_jax.store.folder import RESULTS, reading
 
 
 def read_results(folder: Path) -> dict[str, Any]:

@@ -87,7 +87,7 @@ CLASSIFIER = "fc8"  # the last dense layer, however many come before it
 
 
 @dataclass(frozen=True)
-class Row:
+class Node:
     """A layer in its place. Shapes are of one example: (height, width, channels), or (units,) in the head."""
 
     name: str  # conv1, conv1_bn, conv1_pool, fc6, …
@@ -116,8 +116,8 @@ class Network:
     loss: Literal["softmax", "logistic"] = "softmax"
 
     @cached_property
-    def rows(self) -> tuple[Row, ...]:
-        layers, rows = self.trunk + self.head, []
+    def nodes(self) -> tuple[Node, ...]:
+        layers, nodes = self.trunk + self.head, []
         shape: Shape = (self.image_size, self.image_size, 3)
         names = iter([f"conv{i + 1}" for i in range(sum(isinstance(x, Conv) for x in layers))] + ["fc6", "fc7"])
         for i, layer in enumerate(layers):
@@ -132,21 +132,21 @@ class Network:
             output, parameters = _shapes(layer, shape, bias=not cancelled)
             if min(output) < 1:
                 raise UserError(f"Images of {self.image_size} pixels vanish at {name}. Raise --model.image-size.")
-            rows.append(Row(name, layer, shape, output, parameters))
+            nodes.append(Node(name, layer, shape, output, parameters))
             shape = output
-        return tuple(rows)
+        return tuple(nodes)
 
     @property
-    def trunk_rows(self) -> tuple[Row, ...]:
-        return self.rows[: len(self.trunk)]
+    def trunk_nodes(self) -> tuple[Node, ...]:
+        return self.nodes[: len(self.trunk)]
 
     @property
-    def head_rows(self) -> tuple[Row, ...]:
-        return self.rows[len(self.trunk) :]
+    def head_nodes(self) -> tuple[Node, ...]:
+        return self.nodes[len(self.trunk) :]
 
     @property
     def classes(self) -> int:
-        return self.rows[-1].output[0]
+        return self.nodes[-1].output[0]
 
     def to_json(self) -> dict[str, Any]:
         def table(layers: tuple[Layer, ...]) -> list[Any]:

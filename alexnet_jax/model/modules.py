@@ -13,7 +13,7 @@ from jax.lax import stop_gradient
 from alexnet_jax.config import Preprocessing
 from alexnet_jax.model import layers
 from alexnet_jax.model.initialisers import draw
-from alexnet_jax.model.layers import CLASSIFIER, Network, Row
+from alexnet_jax.model.layers import CLASSIFIER, Network, Node
 from alexnet_jax.model.placement import Placement
 from alexnet_jax.model.trained import Tree, Weights
 from alexnet_jax.ops.backend import Backend, choose_backend
@@ -41,22 +41,22 @@ class Part(nn.Module):
     placement: Placement = Placement()
     scheme: str = "he"
 
-    def weights(self, row: Row) -> dict[str, jax.Array]:
+    def weights(self, node: Node) -> dict[str, jax.Array]:
         # Not self.param, which would insist on the whole shape where a layout gives a shard.
-        return self.variable("params", row.name, lambda: draw(self.make_rng(), self.network, row, self.scheme)).value
+        return self.variable("params", node.name, lambda: draw(self.make_rng(), self.network, node, self.scheme)).value
 
-    def batch_norm(self, x: jax.Array, row: Row, training: Training | None) -> jax.Array:
-        assert isinstance(row.layer, layers.BatchNorm)
-        weights, wide, width = self.weights(row), x.astype(jnp.float32), x.shape[-1]
-        stats = self.variable("stats", row.name, lambda: {"mean": jnp.zeros(width), "var": jnp.ones(width)})
+    def batch_norm(self, x: jax.Array, node: Node, training: Training | None) -> jax.Array:
+        assert isinstance(node.layer, layers.BatchNorm)
+        weights, wide, width = self.weights(node), x.astype(jnp.float32), x.shape[-1]
+        stats = self.variable("stats", node.name, lambda: {"mean": jnp.zeros(width), "var": jnp.ones(width)})
         mean, var, bias = stats.value["mean"], stats.value["var"], weights["bias"]
-        if training and row.name not in training.frozen:
-            mean = self.placement.batch_mean(wide.reshape(-1, width).mean(0), row)
-            var = self.placement.batch_mean(jnp.square(wide - stop_gradient(mean)).reshape(-1, width).mean(0), row)
-            count = len(training.places) * math.prod(row.input[:-1])
+        if training and node.name not in training.frozen:
+            mean = self.placement.batch_mean(wide.reshape(-1, width).mean(0), node)
+            var = self.placement.batch_mean(jnp.square(wide - stop_gradient(mean)).reshape(-1, width).mean(0), node)
+            count = len(training.places) * math.prod(node.input[:-1])
             seen = {"mean": mean, "var": var * count / max(count - 1, 1)}
             stats.value = {k: old + STATS_MOMENTUM * (seen[k] - old) for k, old in stats.value.items()}
-        scale = weights["scale"] * jax.lax.rsqrt(var + row.layer.epsilon)
+        scale = weights["scale"] * jax.lax.rsqrt(var + node.layer.epsilon)
         # The mean's gradient goes by way of the bias, which saves the backward pass two sums over the whole map.
         bias -= (mean - stop_gradient(mean)) * scale
         return ((wide - stop_gradient(mean)) * scale + bias).astype(x.dtype)
@@ -76,32 +76,32 @@ class Trunk(Part):
         def settled() -> jax.Array:
             return reduce(lambda y, function: function(y), waiting, x).astype(images.dtype)
 
-        for row in self.network.trunk_rows:
-            match row.layer:
+        for node in self.network.trunk_nodes:
+            match node.layer:
                 case layers.Pool(size, stride, padding):
                     x = max_pool(x, size, stride, padding, axis)
                 case layers.ReLU() | layers.Tanh():
-                    waiting.append(ACTIVATIONS[type(row.layer)])
+                    waiting.append(ACTIVATIONS[type(node.layer)])
                 case layers.Conv():
-                    weights = self.weights(row)
-                    x = self.conv(settled(), weights["kernel"], row)
+                    weights = self.weights(node)
+                    x = self.conv(settled(), weights["kernel"], node)
                     waiting = [partial(jnp.add, weights["bias"])] if "bias" in weights else []
                 case layers.LRN():
-                    x, waiting = self.lrn(settled(), row.layer), []
+                    x, waiting = self.lrn(settled(), node.layer), []
                 case layers.BatchNorm():
-                    x, waiting = self.batch_norm(settled(), row, training), []
+                    x, waiting = self.batch_norm(settled(), node, training), []
                 case layers.AverageTo(size):
                     x, waiting = average_to(settled(), size, axis), []
             if self.is_mutable_collection("activations"):
-                self.put_variable("activations", row.name, self.backend.leave(settled()))
+                self.put_variable("activations", node.name, self.backend.leave(settled()))
         return self.backend.leave(settled())
 
-    def conv(self, x: jax.Array, kernel: jax.Array, row: Row) -> jax.Array:
-        assert isinstance(row.layer, layers.Conv)
+    def conv(self, x: jax.Array, kernel: jax.Array, node: Node) -> jax.Array:
+        assert isinstance(node.layer, layers.Conv)
         if x.shape[-1] < kernel.shape[2]:  # the filters read more channels than this device's tower has
             x = self.placement.all_channels(x)
         groups = x.shape[-1] // kernel.shape[2]
-        return convolve(x, kernel.astype(x.dtype), self.backend, row.layer.stride, row.layer.edges, groups)
+        return convolve(x, kernel.astype(x.dtype), self.backend, node.layer.stride, node.layer.edges, groups)
 
     def lrn(self, x: jax.Array, layer: layers.LRN) -> jax.Array:
         if layer.towers >= self.placement.towers:
@@ -115,23 +115,23 @@ class Head(Part):
     @nn.compact
     def __call__(self, features: jax.Array, training: Training | None = None) -> jax.Array:
         x, hidden = self.placement.all_channels(features).reshape(len(features), -1), False
-        for index, row in enumerate(self.network.head_rows):
-            match row.layer:
+        for index, node in enumerate(self.network.head_nodes):
+            match node.layer:
                 case layers.Dense():
-                    weights, last = self.weights(row), row.name == CLASSIFIER
+                    weights, last = self.weights(node), node.name == CLASSIFIER
                     x = self.placement.dense(x, weights["kernel"].astype(x.dtype), not hidden, last)
                     x, hidden = (x + weights.get("bias", 0)).astype(jnp.float32 if last else features.dtype), True
                 case layers.Dropout(rate) if training and rate:
                     examples, units = self.placement.coordinates(x, hidden)
                     x = dropout(x, rate, jax.random.fold_in(training.key, index), training.places[examples], units)
                 case layers.BatchNorm():
-                    x = self.batch_norm(x, row, training)
+                    x = self.batch_norm(x, node, training)
                 case layers.Root(epsilon):
                     x = jnp.sqrt(jax.nn.relu(x) + epsilon)
                 case layers.ReLU() | layers.Tanh():
-                    x = ACTIVATIONS[type(row.layer)](x)
+                    x = ACTIVATIONS[type(node.layer)](x)
             if self.is_mutable_collection("activations"):
-                self.put_variable("activations", row.name, x)
+                self.put_variable("activations", node.name, x)
         return x
 
 
@@ -143,7 +143,7 @@ def normalise(pixels: jax.Array, preprocessing: Preprocessing) -> jax.Array:
 
 def init_variables(network: Network, key: jax.Array, scheme: str = "he") -> Weights:
     kinds, (trunk_key, head_key) = ["params", "stats"], jax.random.split(key)
-    image = jnp.zeros((1, *network.rows[0].input))
+    image = jnp.zeros((1, *network.nodes[0].input))
     features, trunk = Trunk(network, scheme=scheme).init_with_output(trunk_key, image, mutable=kinds)
     head = Head(network, scheme=scheme).init(head_key, features, mutable=kinds)
     return Weights(*({**trunk.get(kind, {}), **head.get(kind, {})} for kind in kinds))
@@ -153,13 +153,13 @@ def weight_shapes(network: Network) -> Weights:
     def arrays(shapes: dict[str, tuple[int, ...]]) -> dict[str, jax.ShapeDtypeStruct]:
         return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
 
-    rows = network.rows
+    nodes = network.nodes
     return Weights(
-        {row.name: arrays(row.parameters) for row in rows if row.parameters},
+        {node.name: arrays(node.parameters) for node in nodes if node.parameters},
         {
-            row.name: arrays({"mean": row.output[-1:], "var": row.output[-1:]})
-            for row in rows
-            if "scale" in row.parameters
+            node.name: arrays({"mean": node.output[-1:], "var": node.output[-1:]})
+            for node in nodes
+            if "scale" in node.parameters
         },
     )
 

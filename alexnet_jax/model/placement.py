@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from alexnet_jax.model.layers import Row
+from alexnet_jax.model.layers import Node
 from alexnet_jax.ops.product import matmul
 
 
@@ -22,7 +22,7 @@ class Placement:
     def dense(self, x: jax.Array, kernel: jax.Array, first: bool, last: bool) -> jax.Array:
         return matmul(x, kernel)
 
-    def batch_mean(self, x: jax.Array, row: Row) -> jax.Array:
+    def batch_mean(self, x: jax.Array, node: Node) -> jax.Array:
         """From this device's mean over its examples to the mean over all."""
         return x
 

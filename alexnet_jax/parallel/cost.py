@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from alexnet_jax.model.layers import CLASSIFIER, LRN, BatchNorm, Conv, Dense, Network, Row
+from alexnet_jax.model.layers import CLASSIFIER, LRN, BatchNorm, Conv, Dense, Network, Node
 from alexnet_jax.ops.lrn import REACH
 from alexnet_jax.parallel.layouts import Broadcast, ByRow, Hybrid, Replicated, Rounds, Towers
 
@@ -67,8 +67,8 @@ def predict(
     transfers = [*_activations(network, layout, b), *accumulate * list(_gradients(network, layout, passes))]
     state = 4 * sum(size * updates for _, size, _, updates in _parameters(network, layout, passes))
     weights = 4 * sum(size for _, size, _, _ in _parameters(network, layout, passes))
-    maps = BYTES[precision] * b * sum(math.prod(row.output) for row in network.rows)
-    flops = 6 * b * sum(row.multiplications for row in network.rows)
+    maps = BYTES[precision] * b * sum(math.prod(node.output) for node in network.nodes)
+    flops = 6 * b * sum(node.multiplications for node in network.nodes)
     seconds = flops / (1e12 * getattr(hardware, f"{precision}_tflops"))
     seconds += 8 * state / (1e9 * hardware.memory_gbytes)  # two products and an update read or write it 8 times
     for transfer in transfers:
@@ -85,21 +85,23 @@ def _bandwidth(axes: tuple[str, ...], layout: Replicated, hardware: Hardware) ->
     return 1e9 * min(hardware.link_gbytes, hardware.network_gbytes / rings)
 
 
-def _parameters(network: Network, layout: Replicated, passes: int) -> Iterator[tuple[Row, float, tuple[str, ...], int]]:
+def _parameters(
+    network: Network, layout: Replicated, passes: int
+) -> Iterator[tuple[Node, float, tuple[str, ...], int]]:
     """Each array's layer, its size on a device, the axes that repeat it, and its updates in a step."""
-    for row in network.rows:
-        for name, shape in row.parameters.items():
-            axes = layout.copies(layout.spec(row, name))
-            size = math.prod(shape) / (layout.model if "model" in layout.spec(row, name) else 1)
-            yield row, size, axes, passes if row in network.head_rows else 1
+    for node in network.nodes:
+        for name, shape in node.parameters.items():
+            axes = layout.copies(layout.spec(node, name))
+            size = math.prod(shape) / (layout.model if "model" in layout.spec(node, name) else 1)
+            yield node, size, axes, passes if node in network.head_nodes else 1
 
 
 def _gradients(network: Network, layout: Replicated, passes: int) -> Iterator[Transfer]:
     """One all-reduce for each set of axes, as XLA combines them."""
     totals: dict[tuple[str, ...], float] = {}
-    for row, size, axes, updates in _parameters(network, layout, passes):
-        width = BYTES[layout.wire] if row in network.trunk_rows else 4
-        width += 8 if isinstance(row.layer, BatchNorm) else 0  # its statistics, forward and backward
+    for node, size, axes, updates in _parameters(network, layout, passes):
+        width = BYTES[layout.wire] if node in network.trunk_nodes else 4
+        width += 8 if isinstance(node.layer, BatchNorm) else 0  # its statistics, forward and backward
         totals[axes] = totals.get(axes, 0) + size * width * updates
     for axes, total in totals.items():
         devices = math.prod(getattr(layout, axis) for axis in axes)
@@ -117,14 +119,14 @@ def _activations(network: Network, layout: Replicated, b: int) -> Iterator[Trans
         return Transfer(2 * values * BYTES[layout.wire] * (k - 1) / k, ("model",), 2 * calls, slowness)
 
     if isinstance(layout, Towers):
-        for row in network.trunk_rows[1:]:
-            if isinstance(row.layer, Conv) and row.layer.groups == 1:
-                yield moved(n * math.prod(row.input))
-            if isinstance(row.layer, LRN) and row.layer.towers == 1:
-                yield moved(n * math.prod(row.input[:2]) * 2 * REACH, calls=2)
-    for index, row in enumerate(row for row in network.head_rows if isinstance(row.layer, Dense)):
-        inputs, units = row.parameters["kernel"]
-        by_rows = isinstance(layout, ByRow) or row.name == CLASSIFIER
+        for node in network.trunk_nodes[1:]:
+            if isinstance(node.layer, Conv) and node.layer.groups == 1:
+                yield moved(n * math.prod(node.input))
+            if isinstance(node.layer, LRN) and node.layer.towers == 1:
+                yield moved(n * math.prod(node.input[:2]) * 2 * REACH, calls=2)
+    for index, node in enumerate(node for node in network.head_nodes if isinstance(node.layer, Dense)):
+        inputs, units = node.parameters["kernel"]
+        by_rows = isinstance(layout, ByRow) or node.name == CLASSIFIER
         if by_rows:
             yield moved(n * units)
         if index == 0 and by_rows and not isinstance(layout, Towers):

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import P, lax
 
-from alexnet_jax.model.layers import CLASSIFIER, Row
+from alexnet_jax.model.layers import CLASSIFIER, Node
 from alexnet_jax.model.placement import Placement
 from alexnet_jax.ops.product import matmul
 
@@ -46,12 +46,12 @@ class Replicated(Placement):
         """The axes along which an array with this spec is repeated."""
         return self.real(*(axis for axis in ("data", "model") if axis not in spec))
 
-    def spec(self, row: Row, name: str) -> P:
+    def spec(self, node: Node, name: str) -> P:
         """Where a layer's parameter or statistic lives."""
         return P()
 
-    def batch_mean(self, x: jax.Array, row: Row) -> jax.Array:
-        return lax.pmean(x, self.copies(self.spec(row, "mean")))
+    def batch_mean(self, x: jax.Array, node: Node) -> jax.Array:
+        return lax.pmean(x, self.copies(self.spec(node, "mean")))
 
     def coordinates(self, x: jax.Array, hidden: bool) -> tuple[jax.Array, jax.Array]:
         return _numbers(len(x), self.batch_axes), jnp.arange(x.shape[1])
@@ -80,10 +80,10 @@ class Hybrid(Replicated):
         partial = matmul(self.by_units(x) if first else x, kernel)  # (n, U/K) @ (U/K, C)
         return self.send(lax.psum_scatter, partial, tiled=True)  # (b, C)
 
-    def spec(self, row: Row, name: str) -> P:
-        if row.name == CLASSIFIER:
+    def spec(self, node: Node, name: str) -> P:
+        if node.name == CLASSIFIER:
             return P("model") if name == "kernel" else P()
-        if not row.name.startswith("fc"):
+        if not node.name.startswith("fc"):
             return P()
         return self.hidden_kernel if name == "kernel" else P("model")
 
@@ -204,9 +204,9 @@ class Towers(Column):
     def hidden_product(self, x: jax.Array, kernel: jax.Array, first: bool) -> jax.Array:
         return matmul(x, kernel) if first else super().hidden_product(x, kernel, first)  # (n, F) is here already
 
-    def spec(self, row: Row, name: str) -> P:
-        if len(row.output) == 1:
-            return super().spec(row, name)
+    def spec(self, node: Node, name: str) -> P:
+        if len(node.output) == 1:
+            return super().spec(node, name)
         return P(None, None, None, "model") if name == "kernel" else P("model")
 
 

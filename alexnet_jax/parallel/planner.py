@@ -63,15 +63,15 @@ def _divisors(n: int) -> list[int]:
 
 
 def _objection(network: Network, layout: Replicated, b: int, update_every_round: bool) -> str | None:
-    k, dense = layout.model, [row for row in network.rows if isinstance(row.layer, Dense)]
+    k, dense = layout.model, [node for node in network.nodes if isinstance(node.layer, Dense)]
     if isinstance(layout, Towers):
         if not any(isinstance(layer, Conv) and layer.groups == 2 for layer in network.trunk):
             return "needs a grouped network: --model.variant paper or caffe, or --model.towers 2"
         if k != 2:
             return "needs a model axis of 2, so an even number of devices"
-    for row in dense if isinstance(layout, Hybrid) else []:
-        if row.input[0] % k:
-            return f"cannot split the {row.input[0]} inputs of {row.name} over {k} devices. Leave out --mesh.model"
+    for node in dense if isinstance(layout, Hybrid) else []:
+        if node.input[0] % k:
+            return f"cannot split the {node.input[0]} inputs of {node.name} over {k} devices. Leave out --mesh.model"
     if update_every_round:
         if len(dense) == 1 or any(isinstance(layer, BatchNorm) for layer in network.head):
             return (

@@ -10,7 +10,7 @@ import numpy as np
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from alexnet_jax.model.layers import Network, Row
+from alexnet_jax.model.layers import Network, Node
 from alexnet_jax.model.modules import Head, Part, Training, Trunk
 from alexnet_jax.model.trained import Tree
 from alexnet_jax.ops.backend import Backend
@@ -41,11 +41,11 @@ class Sharded:
 
     def specs(self, tree: Any) -> Any:
         """For parameters, or anything that holds trees of their shape, such as an optimizer's state."""
-        rows = {row.name: row for row in self.network.rows}
+        nodes = {node.name: node for node in self.network.nodes}
 
         def spec(path: tuple[Any, ...], _: Any) -> P:
             layer, name = (getattr(part, "key", None) for part in (None, None, *path)[-2:])
-            return self.layout.spec(rows[layer], str(name)) if layer in rows else P()
+            return self.layout.spec(nodes[layer], str(name)) if layer in nodes else P()
 
         return jax.tree.map_with_path(spec, tree)
 
@@ -60,7 +60,7 @@ class Sharded:
         places = training.places if training else jax.numpy.arange(len(images))
         inputs = jax.shard_map(prepare, mesh=self.mesh, in_specs=self.batch, out_specs=self.batch)(images, places)
         specs = self.batch, self.layout.features
-        return self._apply(module, self.network.trunk_rows, self.layout.wire, specs, params, stats, inputs, training)
+        return self._apply(module, self.network.trunk_nodes, self.layout.wire, specs, params, stats, inputs, training)
 
     def head(
         self, params: Tree, stats: Tree, features: jax.Array, training: Training | None = None, turn: int | None = None
@@ -68,12 +68,12 @@ class Sharded:
         """Logits (of one round's examples, given a `turn`), and the head's new statistics."""
         layout = replace(self.layout, only=turn) if isinstance(self.layout, Rounds) else self.layout
         module, specs = Head(self.network, layout), (layout.features, P(layout.real("data", "model")))
-        return self._apply(module, self.network.head_rows, "float32", specs, params, stats, features, training)
+        return self._apply(module, self.network.head_nodes, "float32", specs, params, stats, features, training)
 
     def _apply(
         self,
         module: Part,
-        rows: tuple[Row, ...],
+        nodes: tuple[Node, ...],
         gradient_wire: str,
         specs: tuple[P, P],
         params: Tree,
@@ -81,7 +81,7 @@ class Sharded:
         x: jax.Array,
         training: Training | None,
     ) -> tuple[jax.Array, Tree]:
-        params, stats = (own(rows, tree) for tree in (params, stats))
+        params, stats = (own(nodes, tree) for tree in (params, stats))
         in_specs = self.specs(params), self.specs(stats), specs[0], P()
 
         @jax.shard_map(mesh=self.mesh, in_specs=in_specs, out_specs=(specs[1], self.specs(stats)))
@@ -95,9 +95,9 @@ class Sharded:
         return local(params, stats, x, training)
 
 
-def own(rows: tuple[Row, ...], tree: Tree) -> Tree:
+def own(nodes: tuple[Node, ...], tree: Tree) -> Tree:
     """The part of a tree that belongs to these layers."""
-    return {row.name: tree[row.name] for row in rows if row.name in tree}
+    return {node.name: tree[node.name] for node in nodes if node.name in tree}
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2))

@@ -21,8 +21,8 @@ from alexnet_jax.model.layers import CLASSIFIER, Tanh
 from alexnet_jax.report import findings
 from alexnet_jax.report.probe import SATURATED, probe
 from alexnet_jax.report.run import Run, read_runs
-from alexnet_jax.runs.folder import REPORT
-from alexnet_jax.runs.models import read_model
+from alexnet_jax.store.folder import REPORT
+from alexnet_jax.store.models import read_model
 
 SIGNATURE = Markup('<meta name="generator" content="alexnet-jax">')
 
@@ -110,7 +110,7 @@ def _model_sections(run: Run, dataset: Dataset | None, earlier: str) -> Markup:
         names=[display_name(name) for name in run.record.classes],
         kernel=trained.params["conv1"]["kernel"],
         saturated=SATURATED if Tanh() in trained.network.trunk else None,
-        feature_layer=trained.network.rows[-2].name.partition("_")[0],
+        feature_layer=trained.network.nodes[-2].name.partition("_")[0],
         split=split,
         train=train,
         held=held,

@@ -47,7 +47,7 @@ class Sample:
 
 def affordable(network: Network) -> int:
     """How many images to look at. Beside an accelerator, reading them is all that takes time."""
-    arithmetic = sum(row.multiplications for row in network.rows) if jax.default_backend() == "cpu" else 0
+    arithmetic = sum(node.multiplications for node in network.nodes) if jax.default_backend() == "cpu" else 0
     cost = arithmetic + PIXEL_COST * network.image_size**2
     return min(MOST_IMAGES, 2 * BATCH * max(1, round(BUDGET / cost / (2 * BATCH))))
 
@@ -88,9 +88,9 @@ def _respond(
     weights: Weights, images: jax.Array, network: Network, preprocessing: Preprocessing
 ) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
     outputs, activity = activations(network, *weights, normalise(images, preprocessing)), {}
-    for row in network.rows:
-        if isinstance(row.layer, ReLU | Tanh):
-            x = outputs[row.name]
-            active = x > 0 if isinstance(row.layer, ReLU) else jnp.abs(x) < SATURATED
-            activity[row.name.partition("_")[0]] = active.mean(range(1, x.ndim - 1))
-    return outputs[CLASSIFIER], outputs[network.rows[-2].name].reshape(len(images), -1), activity
+    for node in network.nodes:
+        if isinstance(node.layer, ReLU | Tanh):
+            x = outputs[node.name]
+            active = x > 0 if isinstance(node.layer, ReLU) else jnp.abs(x) < SATURATED
+            activity[node.name.partition("_")[0]] = active.mean(range(1, x.ndim - 1))
+    return outputs[CLASSIFIER], outputs[network.nodes[-2].name].reshape(len(images), -1), activity

@@ -10,8 +10,8 @@ from typing import Any
 from alexnet_jax.data.dataset import Dataset, open_dataset
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.results import read_results
-from alexnet_jax.runs.folder import Record, read_record
-from alexnet_jax.runs.metrics import read_metrics
+from alexnet_jax.store.folder import Record, read_record
+from alexnet_jax.store.metrics import read_metrics
 
 
 @dataclass(frozen=True)

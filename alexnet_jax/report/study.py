@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from alexnet_jax.console import printable
 from alexnet_jax.files import atomic
 from alexnet_jax.report.curves import INK, colour, draw
-from alexnet_jax.runs.metrics import read_metrics
+from alexnet_jax.store.metrics import read_metrics
 
 PANELS = {"loss": "Training loss", "top1": "Held-out top-1"}
 

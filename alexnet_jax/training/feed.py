@@ -61,7 +61,7 @@ def feed(job: Job, phase: Phase, weights: Weights, start: int, check_stop: Calla
 def noise(job: Job) -> Batches:
     rows, network = own_rows(job.model, job.batch), job.record.network
     examples = [np.random.default_rng([job.config.seed, i]) for i in range(job.batch)[rows]]
-    images = np.stack([rng.integers(0, 256, network.rows[0].input, np.uint8) for rng in examples])
+    images = np.stack([rng.integers(0, 256, network.nodes[0].input, np.uint8) for rng in examples])
     labels = np.array([rng.integers(network.classes) for rng in examples], np.int32)
     yield from itertools.repeat((place(job.model, images, job.batch), place(job.model, labels, job.batch)))
 
@@ -120,7 +120,7 @@ def _features(job: Job, phase: Phase, weights: Weights, check_stop: Callable[[],
         return step.features(weights, jnp.where(mirror, images[:, :, ::-1], images), training)[0].astype(CACHED), labels
 
     mirrors = (False, True) if mirrored else (False,)
-    shape = job.record.network.trunk_rows[-1].output
+    shape = job.record.network.trunk_nodes[-1].output
     table = np.empty((len(mirrors), count, *shape), CACHED), np.empty((len(mirrors), count), np.int32)
     with closing(_streamed(job, batch, 0)) as batches, progress("Computing features", count) as advance:
         for first, (images, labels) in zip(range(0, count, batch), batches, strict=False):

@@ -19,8 +19,8 @@ from alexnet_jax.parallel.cluster import everyones, host_ids
 from alexnet_jax.parallel.cost import HARDWARE, Hardware
 from alexnet_jax.parallel.planner import Plan, check_batch, rank
 from alexnet_jax.parallel.sharded import Sharded, make_mesh
-from alexnet_jax.runs.folder import Record, refuse_changes
-from alexnet_jax.runs.models import read_model
+from alexnet_jax.store.folder import Record, refuse_changes
+from alexnet_jax.store.models import read_model
 from alexnet_jax.training.optimizers import batch_scaling
 from alexnet_jax.training.start import choose_colours, choose_network, choose_resize, inherited
 from alexnet_jax.training.step import Step
@@ -91,7 +91,7 @@ class Job:
 
     def _can_cache(self, stage: Stage) -> bool:
         """Past 2.5 GB of features, the frozen trunk runs in every step instead."""
-        size = 2 * stage.cached_views * self.record.examples * math.prod(self.record.network.trunk_rows[-1].output)
+        size = 2 * stage.cached_views * self.record.examples * math.prod(self.record.network.trunk_nodes[-1].output)
         return self.data is not None and 0 < size <= 2.5e9
 
 
@@ -180,25 +180,25 @@ def _check_needs(config: Config, devices: int) -> None:
 
 def _check_inherited(config: Config, frozen: frozenset[str], source: Trained, network: Network) -> None:
     kept = inherited(source, network, ()).params
-    for row in network.head_rows:
-        if row.parameters and row.name in frozen and row.name not in kept:
+    for node in network.head_nodes:
+        if node.parameters and node.name in frozen and node.name not in kept:
             raise UserError(
-                f"{config.init} has no weights for this {row.name}, and a stage would freeze it untrained. "
+                f"{config.init} has no weights for this {node.name}, and a stage would freeze it untrained. "
                 "Add --stages.0.first-layer head."
             )
 
 
 def frozen_layers(stage: Stage, network: Network) -> frozenset[str]:
     """The convolutions and dense layers before the stage's first, each with the rest of its block."""
-    blocks = [row.name for row in network.rows if row.multiplications]
-    convolutions = sum(row.multiplications > 0 for row in network.trunk_rows)
+    blocks = [node.name for node in network.nodes if node.multiplications]
+    convolutions = sum(node.multiplications > 0 for node in network.trunk_nodes)
     choices = {"head": convolutions} | {name: index for index, name in enumerate(blocks)}
     if stage.first_layer not in choices:
         raise UserError(f"A stage's first layer is {stage.first_layer}, but must be one of: {', '.join(choices)}.")
     if stage.cached_views and choices[stage.first_layer] < convolutions:
         raise UserError(f"A stage that trains {stage.first_layer} cannot cache features. Set its cached views to 0.")
     before = blocks[: choices[stage.first_layer]]
-    return frozenset(row.name for row in network.rows if row.name.partition("_")[0] in before)
+    return frozenset(node.name for node in network.nodes if node.name.partition("_")[0] in before)
 
 
 def choose_precision(wish: str | None) -> str:

@@ -19,9 +19,9 @@ from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.trained import Weights
 from alexnet_jax.ops.backend import runs_ahead
 from alexnet_jax.parallel.cluster import everyones
-from alexnet_jax.runs.checkpoints import Checkpoints
-from alexnet_jax.runs.folder import checkpoint_steps
-from alexnet_jax.runs.metrics import MetricsLog
+from alexnet_jax.store.checkpoints import Checkpoints
+from alexnet_jax.store.folder import checkpoint_steps
+from alexnet_jax.store.metrics import MetricsLog
 from alexnet_jax.training.feed import Batches, feed, stop_flag
 from alexnet_jax.training.health import Health, Window
 from alexnet_jax.training.job import Job, Phase

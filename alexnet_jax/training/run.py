@@ -14,9 +14,9 @@ from alexnet_jax.console import console, note, progress
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.parallel import cluster
-from alexnet_jax.runs import folder as files
-from alexnet_jax.runs.checkpoints import Checkpoints, Damaged
-from alexnet_jax.runs.metrics import MetricsLog
+from alexnet_jax.store import folder as files
+from alexnet_jax.store.checkpoints import Checkpoints, Damaged
+from alexnet_jax.store.metrics import MetricsLog
 from alexnet_jax.training.job import Job, run_folder, settle
 from alexnet_jax.training.loop import Loop
 from alexnet_jax.training.processes import run_processes

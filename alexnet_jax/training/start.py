@@ -12,7 +12,7 @@ from alexnet_jax.model.modules import init_variables, weight_shapes
 from alexnet_jax.model.trained import Trained, Weights
 from alexnet_jax.model.variants import as_variant, build_network
 from alexnet_jax.parallel.sharded import Sharded, own
-from alexnet_jax.runs.models import class_names
+from alexnet_jax.store.models import class_names
 
 
 def choose_network(config: Config, source: Trained | None, classes: int) -> Network:
@@ -23,10 +23,12 @@ def choose_network(config: Config, source: Trained | None, classes: int) -> Netw
     if model.head == "auto" and CLASSIFIER not in source.params:
         model = replace(model, head="linear")
     network = build_network(model, classes, as_variant(source.network))
-    for row in network.trunk_rows:
-        found = {name: array.shape for name, array in source.params.get(row.name, {}).items()}
-        if found != row.parameters:
-            raise UserError(f"{config.init} has {row.name} {found}, but the --model options ask for {row.parameters}.")
+    for node in network.trunk_nodes:
+        found = {name: array.shape for name, array in source.params.get(node.name, {}).items()}
+        if found != node.parameters:
+            raise UserError(
+                f"{config.init} has {node.name} {found}, but the --model options ask for {node.parameters}."
+            )
     return network
 
 
@@ -63,7 +65,7 @@ def first_weights(config: Config, model: Sharded, source: Trained | None, classe
 
     shardings = model.shardings(missing(weight_shapes(model.network)))
     # Optimising the random number generators takes XLA five seconds, which only a large network repays.
-    quick = {"xla_backend_optimization_level": 0} if sum(row.size for row in model.network.rows) < 5e6 else {}
+    quick = {"xla_backend_optimization_level": 0} if sum(node.size for node in model.network.nodes) < 5e6 else {}
     drawn = jax.jit(draw, out_shardings=shardings, compiler_options=quick)(np.uint32(config.seed))
     # Copied, since a CPU array may alias its source and the step writes into it.
     placed = jax.tree.map(
@@ -78,15 +80,15 @@ def inherited(source: Trained, network: Network, classes: tuple[str, ...]) -> We
     """The trunk; the hidden layers if the head is the same; and the classifier's units if they are these classes'."""
 
     def shapes(of: Network) -> list[object]:
-        return [(row.name, row.parameters) for row in of.head_rows[:-1] if row.parameters] + [of.rows[-1].input]
+        return [(node.name, node.parameters) for node in of.head_nodes[:-1] if node.parameters] + [of.nodes[-1].input]
 
     same_head = CLASSIFIER in source.params and shapes(source.network) == shapes(network)
-    rows = network.rows[:-1] if same_head else network.trunk_rows
-    params, index = own(rows, source.params), {name: i for i, name in enumerate(class_names(source))}
+    nodes = network.nodes[:-1] if same_head else network.trunk_nodes
+    params, index = own(nodes, source.params), {name: i for i, name in enumerate(class_names(source))}
     if same_head and index.keys() >= set(classes):
         params[CLASSIFIER] = {
             k: x[..., [index[name] for name in classes]] for k, x in source.params[CLASSIFIER].items()
         }
     elif same_head and not source.classes and len(index) == len(classes):
         params[CLASSIFIER] = source.params[CLASSIFIER]
-    return Weights(params, own(rows, source.stats))
+    return Weights(params, own(nodes, source.stats))

@@ -174,8 +174,8 @@ class Step:
     def learning(self, tree: Tree, part: str | None = None) -> Tree:
         """The layers that are not frozen: of the "trunk", of the "head", or of both."""
         network = self.model.network
-        rows = {"trunk": network.trunk_rows, "head": network.head_rows, None: network.rows}[part]
-        return own(tuple(row for row in rows if row.name not in self.frozen), tree)
+        nodes = {"trunk": network.trunk_nodes, "head": network.head_nodes, None: network.nodes}[part]
+        return own(tuple(node for node in nodes if node.name not in self.frozen), tree)
 
     def begin(self, weights: Weights) -> State:
         """A stage's first state."""
@@ -207,8 +207,8 @@ class Step:
 
     def lower(self, batch: int) -> jax.stages.Lowered:
         array, network = jax.ShapeDtypeStruct, self.model.network
-        images = array((batch, *network.rows[0].input), np.uint8)
-        features = array((batch, *network.trunk_rows[-1].output), CACHED)
+        images = array((batch, *network.nodes[0].input), np.uint8)
+        features = array((batch, *network.trunk_nodes[-1].output), CACHED)
         controls = Controls(array((), np.uint32), array((), np.int32), array((), np.float32))
         labels, stop = array((batch,), np.int32), array((self.model.mesh.size,), bool)
         return self.jitted.lower(self.state_shapes, features if self.cached else images, labels, controls, stop)

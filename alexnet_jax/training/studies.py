@@ -131,7 +131,7 @@ def _is_ours(page: Path) -> bool:
 
 def table(study: Study, runs: dict[str, list[Path]]) -> str:
     """Mean ± standard deviation over the seeds, at the last step."""
-    from alexnet_jax.runs.metrics import read_metrics
+    from alexnet_jax.store.metrics import read_metrics
 
     lines = [
         f"{study.title}. The claim: {study.claim}\n",

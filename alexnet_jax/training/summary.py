@@ -11,18 +11,20 @@ from alexnet_jax.console import note
 from alexnet_jax.inference.results import read_results
 from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.layers import Pool
-from alexnet_jax.runs.folder import REPORT
+from alexnet_jax.store.folder import REPORT
 from alexnet_jax.training.job import Job
 
 
 def describe(job: Job) -> None:
     network, layout, config = job.record.network, job.plan.layout, job.config
     note(f"{'layer':<12}{'output':>12}{'parameters':>13}  split over")
-    for row in network.rows:
-        if row.parameters or isinstance(row.layer, Pool):
-            split = "model" if layout.model > 1 and any("model" in layout.spec(row, n) for n in row.parameters) else ""
-            note(f"{row.name:<12}{'×'.join(map(str, row.output)):>12}{row.size:>13,}  {split}".rstrip())
-    note(f"{'total':<24}{sum(row.size for row in network.rows):>13,}\n")
+    for node in network.nodes:
+        if node.parameters or isinstance(node.layer, Pool):
+            split = (
+                "model" if layout.model > 1 and any("model" in layout.spec(node, n) for n in node.parameters) else ""
+            )
+            note(f"{node.name:<12}{'×'.join(map(str, node.output)):>12}{node.size:>13,}  {split}".rstrip())
+    note(f"{'total':<24}{sum(node.size for node in network.nodes):>13,}\n")
     if job.source:
         note(f"Starting from the layers, weights and preprocessing of {config.init}.")
     if job.data:

@@ -82,10 +82,10 @@ def _read(path: Path) -> Trained:
 
 
 def _from_native(network: Network, tensors: dict[str, Any]) -> tuple[Tree, Tree]:
-    shapes = {f"params/{row.name}/{key}": shape for row in network.rows for key, shape in row.parameters.items()}
-    for row in network.rows:
-        if isinstance(row.layer, BatchNorm):
-            shapes |= {f"stats/{row.name}/{key}": row.output[-1:] for key in ("mean", "var")}
+    shapes = {f"params/{node.name}/{key}": shape for node in network.nodes for key, shape in node.parameters.items()}
+    for node in network.nodes:
+        if isinstance(node.layer, BatchNorm):
+            shapes |= {f"stats/{node.name}/{key}": node.output[-1:] for key in ("mean", "var")}
     if misfit := first_misfit(tensors, shapes):
         raise Unusable(f"{misfit}. Export it again")
     trees: dict[str, Tree] = {"params": {}, "stats": {}}

@@ -4,7 +4,7 @@ import json
 import math
 
 from alexnet_jax.config import Preprocessing, parse
-from alexnet_jax.model.layers import CLASSIFIER, LRN, Conv, Network, Pool, Row
+from alexnet_jax.model.layers import CLASSIFIER, LRN, Conv, Network, Node, Pool
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.weights.arrays import Unusable
 
@@ -46,22 +46,22 @@ def _sound(network: Network, preprocessing: Preprocessing) -> bool:
         all(type(side) is int and 0 < side <= MAX_SIDE for side in sides)
         and all(map(math.isfinite, preprocessing.mean))
         and all(0 < deviation < math.inf for deviation in preprocessing.std)
-        and all(_sound_row(row, 3) and row.output[0] <= MAX_SIDE for row in network.trunk_rows)
-        and all(_sound_row(row, 1) for row in network.head_rows)
-        and network.rows[-1].name == CLASSIFIER
+        and all(_sound_node(node, 3) and node.output[0] <= MAX_SIDE for node in network.trunk_nodes)
+        and all(_sound_node(node, 1) for node in network.head_nodes)
+        and network.nodes[-1].name == CLASSIFIER
         and network.loss in ("softmax", "logistic")
     )
 
 
-def _sound_row(row: Row, axes: int) -> bool:
-    numbers = [value for value in vars(row.layer).values() if isinstance(value, int | float)]
-    if len(row.output) != axes or not all(0 <= number < math.inf for number in numbers):
+def _sound_node(node: Node, axes: int) -> bool:
+    numbers = [value for value in vars(node.layer).values() if isinstance(value, int | float)]
+    if len(node.output) != axes or not all(0 <= number < math.inf for number in numbers):
         return False
-    match row.layer:
+    match node.layer:
         case Conv(size=size) as conv:
             return size > 0 and all(0 <= edge <= MAX_SIDE for edge in conv.edges)
         case Pool(size, stride, padding):
             return padding < size and stride <= MAX_SIDE
         case LRN(towers=towers):
-            return row.input[-1] % towers == 0
+            return node.input[-1] % towers == 0
     return True

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from alexnet_jax.errors import UserError
 from alexnet_jax.model import layers
-from alexnet_jax.model.layers import Row
+from alexnet_jax.model.layers import Node
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.ops.lrn import REACH
 from alexnet_jax.ops.pooling import averaging
@@ -36,13 +36,13 @@ class Graph:
 
 def to_onnx(trained: Trained) -> onnx.ModelProto:
     network, graph, x = trained.network, Graph(), "images"
-    if 4 * sum(row.size for row in network.rows) > 0.99 * 2**31:
+    if 4 * sum(node.size for node in network.nodes) > 0.99 * 2**31:
         raise UserError("These weights pass ONNX's limit of 2 GB. Export them as .safetensors.")
-    for row in network.rows:
-        if row is network.head_rows[0]:
+    for node in network.nodes:
+        if node is network.head_nodes[0]:
             x = graph.add("Transpose", "channels_last", x, perm=(0, 2, 3, 1))
             x = graph.add("Flatten", "features", x)
-        x = _add_layer(graph, row, x, trained.params.get(row.name, {}) | trained.stats.get(row.name, {}))
+        x = _add_layer(graph, node, x, trained.params.get(node.name, {}) | trained.stats.get(node.name, {}))
     graph.add("Identity", "logits", x)
 
     side = network.image_size
@@ -58,9 +58,9 @@ def to_onnx(trained: Trained) -> onnx.ModelProto:
     return model
 
 
-def _add_layer(graph: Graph, row: Row, x: str, weights: dict[str, Any]) -> str:
-    name, bias = row.name, [weights["bias"]] if "bias" in weights else []
-    match row.layer:
+def _add_layer(graph: Graph, node: Node, x: str, weights: dict[str, Any]) -> str:
+    name, bias = node.name, [weights["bias"]] if "bias" in weights else []
+    match node.layer:
         case layers.Conv(_, size, stride, _, groups) as conv:
             kernel, (before, after) = np.transpose(weights["kernel"], (3, 2, 0, 1)), conv.edges
             window = _window(size, stride, before, after)
@@ -68,10 +68,10 @@ def _add_layer(graph: Graph, row: Row, x: str, weights: dict[str, Any]) -> str:
         case layers.Pool(size, stride, padding):
             return graph.add("MaxPool", name, x, **_window(size, stride, 0, padding))
         case layers.AverageTo(size):
-            if row.input == row.output:
+            if node.input == node.output:
                 return x
             # ONNX has no adaptive pooling, whose windows differ in size. It is linear along each axis.
-            means = averaging(row.input[0], size)
+            means = averaging(node.input[0], size)
             return graph.add("MatMul", name, graph.add("MatMul", f"{name}_rows", means, x), means.T)
         case layers.LRN(k, scale, towers):
             lrn = {"size": LRN_CHANNELS, "alpha": float(scale * LRN_CHANNELS), "beta": 0.75, "bias": float(k)}

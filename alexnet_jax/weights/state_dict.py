@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from alexnet_jax.config import Model
-from alexnet_jax.model.layers import CLASSIFIER, Dropout, Layer, Network, Row, Shape
+from alexnet_jax.model.layers import CLASSIFIER, Dropout, Layer, Network, Node, Shape
 from alexnet_jax.model.trained import Tree
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.weights.arrays import Unusable, first_misfit, own
@@ -50,35 +50,35 @@ def from_state_dict(saved: dict[str, Any]) -> tuple[Network, Tree]:
     classes = next(iter(getattr(tensors.get(f"{MODULES[CLASSIFIER]}.weight"), "shape", ())), 0)
     network = torchvision_network(classes or 1000)
     whole = any(key.startswith("classifier.") for key in tensors)
-    rows = [row for row in (network.rows if whole else network.trunk_rows) if row.parameters]
+    nodes = [node for node in (network.nodes if whole else network.trunk_nodes) if node.parameters]
     shapes = {}
-    for row in rows:
-        *window, inputs, outputs = row.parameters["kernel"]
-        shapes[f"{MODULES[row.name]}.weight"] = (outputs, inputs, *window)
-        shapes[f"{MODULES[row.name]}.bias"] = (outputs,)
+    for node in nodes:
+        *window, inputs, outputs = node.parameters["kernel"]
+        shapes[f"{MODULES[node.name]}.weight"] = (outputs, inputs, *window)
+        shapes[f"{MODULES[node.name]}.bias"] = (outputs,)
     if misfit := first_misfit(tensors, shapes):
         raise Unusable(f"{misfit}. Give the weights of torchvision.models.alexnet, or of its features alone")
 
     params = {}
-    for row in rows:
-        *window, channels = _field(network, row)
-        weight = tensors[f"{MODULES[row.name]}.weight"].reshape(-1, channels, *window)
-        kernel = own(np.moveaxis(weight, (0, 1), (-1, -2))).reshape(row.parameters["kernel"])
-        params[row.name] = {"kernel": kernel, "bias": own(tensors[f"{MODULES[row.name]}.bias"])}
+    for node in nodes:
+        *window, channels = _field(network, node)
+        weight = tensors[f"{MODULES[node.name]}.weight"].reshape(-1, channels, *window)
+        kernel = own(np.moveaxis(weight, (0, 1), (-1, -2))).reshape(node.parameters["kernel"])
+        params[node.name] = {"kernel": kernel, "bias": own(tensors[f"{MODULES[node.name]}.bias"])}
     return network, params
 
 
 def to_state_dict(network: Network, params: Tree) -> dict[str, np.ndarray]:
     tensors = {}
-    for row in network.rows:
-        if row.parameters:
-            kernel = np.asarray(params[row.name]["kernel"])
-            weight = own(np.moveaxis(kernel.reshape(*_field(network, row), -1), (-1, -2), (0, 1)))
-            tensors[f"{MODULES[row.name]}.weight"] = weight.reshape(len(weight), -1, *kernel.shape[:-2])
-            tensors[f"{MODULES[row.name]}.bias"] = np.asarray(params[row.name]["bias"])
+    for node in network.nodes:
+        if node.parameters:
+            kernel = np.asarray(params[node.name]["kernel"])
+            weight = own(np.moveaxis(kernel.reshape(*_field(network, node), -1), (-1, -2), (0, 1)))
+            tensors[f"{MODULES[node.name]}.weight"] = weight.reshape(len(weight), -1, *kernel.shape[:-2])
+            tensors[f"{MODULES[node.name]}.bias"] = np.asarray(params[node.name]["bias"])
     return tensors
 
 
-def _field(network: Network, row: Row) -> Shape:
+def _field(network: Network, node: Node) -> Shape:
     """What a filter or unit reads. Our channel comes last and PyTorch's first, in fc6's inputs too."""
-    return network.trunk_rows[-1].output if row.name == "fc6" else row.parameters["kernel"][:-1]
+    return network.trunk_nodes[-1].output if node.name == "fc6" else node.parameters["kernel"][:-1]

@@ -12,7 +12,7 @@ from alexnet_jax.data.dataset import open_dataset, open_evaluation
 from alexnet_jax.inference.classifier import Classifier
 from alexnet_jax.inference.evaluation import evaluate
 from alexnet_jax.inference.scores import crops, probabilities, score
-from alexnet_jax.runs.models import read_model
+from alexnet_jax.store.models import read_model
 from tests.tiny import COLOURS, write_colours
 
 

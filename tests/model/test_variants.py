@@ -26,17 +26,17 @@ def once(function):
 def test_published_parameter_counts_and_map_sizes(variant, count):
     network = build_network(Model(variant), 1000)
     params, _ = jax.eval_shape(lambda: init_variables(network, jax.random.key(0)))
-    assert sum(x.size for x in jax.tree.leaves(params)) == count == sum(row.size for row in network.rows)
-    assert [row.output[0] for row in network.trunk_rows if row.parameters] == [55, 27, 13, 13, 13]
-    assert network.head_rows[0].input == (9216,)
+    assert sum(x.size for x in jax.tree.leaves(params)) == count == sum(node.size for node in network.nodes)
+    assert [node.output[0] for node in network.trunk_nodes if node.parameters] == [55, 27, 13, 13, 13]
+    assert network.head_nodes[0].input == (9216,)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_table_predicts_every_shape_and_survives_json(variant):
     network = build_network(Model(variant), 10)
-    x = jax.ShapeDtypeStruct((16, *network.rows[0].input), "float32")
+    x = jax.ShapeDtypeStruct((16, *network.nodes[0].input), "float32")
     outputs = jax.eval_shape(lambda weights, x: activations(network, *weights, x), weight_shapes(network), x)
-    assert {name: y.shape[1:] for name, y in outputs.items()} == {row.name: row.output for row in network.rows}
+    assert {name: y.shape[1:] for name, y in outputs.items()} == {node.name: node.output for node in network.nodes}
     assert Network.from_json(json.loads(json.dumps(network.to_json()))) == network
     assert build_network(Model(), 10, as_variant(network)) == network
 
@@ -45,7 +45,7 @@ def test_the_table_predicts_every_shape_and_survives_json(variant):
 def test_the_tuned_trunk_gives_laxs_features(variant):
     network = narrow(variant, filters=(32, 32, 32, 32, 8))
     params, stats = random_weights(make_step(network))
-    x = np.random.default_rng(0).standard_normal((2, *network.rows[0].input), np.float32)
+    x = np.random.default_rng(0).standard_normal((2, *network.nodes[0].input), np.float32)
     ours, plain = (
         jax.jit(Trunk(network, backend=backend).apply)({"params": params, "stats": stats}, x)
         for backend in (Backend.MATRIX, Backend.LAX)
@@ -64,18 +64,18 @@ def test_options_edit_the_table():
 def test_global_average_pooling_replaces_a_variants_own():
     for variant in ("small", "torchvision"):
         network = build_network(Model(variant, average_to=1), 10)
-        assert [row.output for row in network.rows if isinstance(row.layer, AverageTo)] == [(1, 1, 256)]
+        assert [node.output for node in network.nodes if isinstance(node.layer, AverageTo)] == [(1, 1, 256)]
 
 
 def test_too_small_an_image_is_refused():
     with pytest.raises(UserError, match="vanish at conv5_pool"):
-        _ = build_network(Model("torchvision", image_size=62), 10).rows
+        _ = build_network(Model("torchvision", image_size=62), 10).nodes
 
 
 @pytest.mark.parametrize("loss", ["softmax", "logistic"])
 def test_hes_first_loss_is_chance(loss):
     network = narrow("paper", classes=100, loss=loss, units=256)
-    x = np.random.default_rng(0).standard_normal((8, *network.rows[0].input), np.float32)
+    x = np.random.default_rng(0).standard_normal((8, *network.nodes[0].input), np.float32)
     logits = once(lambda: forward(network, *init_variables(network, jax.random.key(0)), x))
     chance = math.log(100) + (99 * math.log(101 / 100) if loss == "logistic" else 0)
     assert make_step(network).fit(logits, np.arange(8)).loss == pytest.approx(chance, abs=0.05)

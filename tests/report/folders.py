@@ -9,7 +9,7 @@ from alexnet_jax.config import Config, Input, Model, Preprocessing
 from alexnet_jax.data.dataset import open_dataset
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.model.variants import build_network
-from alexnet_jax.runs.folder import METRICS, MODEL, RESULTS, Record, write_json, write_record
+from alexnet_jax.store.folder import METRICS, MODEL, RESULTS, Record, write_json, write_record
 from alexnet_jax.weights.files import write_native
 
 SIDE = 8
@@ -54,7 +54,7 @@ def write_run(folder, data, *, edit=lambda params: None, top1s=(0.25, 0.5), scor
             return (random.normal(size=shape) * np.sqrt(2 / np.prod(shape[:-1]))).astype(np.float32)
         return np.full(shape, name in ("scale", "var"), np.float32)
 
-    rows = [row for row in network.rows if row.parameters]
+    rows = [row for row in network.nodes if row.parameters]
     params = {row.name: {name: draw(name, shape) for name, shape in row.parameters.items()} for row in rows}
     stats = {r.name: {n: draw(n, r.output) for n in ("mean", "var")} for r in rows if "scale" in r.parameters}
     edit(params)

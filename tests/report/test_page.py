@@ -17,7 +17,7 @@ from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.report import probe
 from alexnet_jax.report.page import write_report
-from alexnet_jax.runs.folder import RESULTS, write_json
+from alexnet_jax.store.folder import RESULTS, write_json
 from tests.report.folders import SIDE, write_images, write_run
 
 CLASSES = ["$x^$", "<script>", "猫"]  # sorted

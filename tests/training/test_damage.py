@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 import alexnet_jax
 from alexnet_jax.inference.results import read_results
-from alexnet_jax.runs.checkpoints import Checkpoints
-from alexnet_jax.runs.folder import checkpoint_steps, note_if_trained_on, read_record
-from alexnet_jax.runs.metrics import read_metrics
+from alexnet_jax.store.checkpoints import Checkpoints
+from alexnet_jax.store.folder import checkpoint_steps, note_if_trained_on, read_record
+from alexnet_jax.store.metrics import read_metrics
 from tests import tiny
 from tests.damage import EDITS, damaged, result_or_one_line, seeded
 from tests.data import miniatures as mini

@@ -12,7 +12,7 @@ import pytest
 
 from alexnet_jax import train
 from alexnet_jax.config import override
-from alexnet_jax.runs.folder import checkpoint_steps
+from alexnet_jax.store.folder import checkpoint_steps
 from tests import tiny
 from tests.data.miniatures import load
 from tests.tiny import TINY, assert_same_run, finish, losses, run_command, start, wait_for_step

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from alexnet_jax.data.pack import Split
-from alexnet_jax.runs.models import read_model
+from alexnet_jax.store.models import read_model
 from alexnet_jax.training.health import Health, Window
 from alexnet_jax.training.loop import Loop
 from alexnet_jax.weights.files import write_weights

@@ -19,8 +19,8 @@ from alexnet_jax.data.dataset import open_dataset
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.parallel.cost import HARDWARE
 from alexnet_jax.parallel.planner import rank
-from alexnet_jax.runs.checkpoints import Checkpoints
-from alexnet_jax.runs.folder import checkpoint_steps, read_record
+from alexnet_jax.store.checkpoints import Checkpoints
+from alexnet_jax.store.folder import checkpoint_steps, read_record
 from alexnet_jax.training.validation import Validator
 from tests.steps import make_step
 from tests.tiny import COLOURS, TINY, assert_same_run, losses, rows, write_colours

@@ -20,12 +20,12 @@ def narrow():
                 return random.normal(0, (2 / np.prod(shape[:-1])) ** 0.5, shape).astype(np.float32)
             return random.uniform(*((0.5, 2) if key in ("scale", "var") else (-1, 1)), shape).astype(np.float32)
 
-        rows = [row for row in network.rows if row.parameters]
-        params = {row.name: {key: draw(key, shape) for key, shape in row.parameters.items()} for row in rows}
+        nodes = [node for node in network.nodes if node.parameters]
+        params = {node.name: {key: draw(key, shape) for key, shape in node.parameters.items()} for node in nodes}
         stats = {
-            row.name: {key: draw(key, row.output[-1:]) for key in ("mean", "var")}
-            for row in rows
-            if isinstance(row.layer, BatchNorm)
+            node.name: {key: draw(key, node.output[-1:]) for key in ("mean", "var")}
+            for node in nodes
+            if isinstance(node.layer, BatchNorm)
         }
         preprocessing = Preprocessing(network.image_size + 4, network.image_size, (0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
         return Trained(network, params, stats, ("crème brûlée", "n01440764", 'a "b"'), preprocessing)

@@ -195,7 +195,7 @@ def test_a_table_that_is_accepted_can_run(exported, random, value):
     save_file(load_file(exported), path, metadata | {"network": table[:start] + value + table[end:]})
     with contextlib.suppress(UserError):
         trained = read_weights(path)
-        x = jax.ShapeDtypeStruct((1, *trained.network.rows[0].input), np.float32)
+        x = jax.ShapeDtypeStruct((1, *trained.network.nodes[0].input), np.float32)
         logits = jax.eval_shape(functools.partial(forward, trained.network), trained.params, trained.stats, x)
         assert logits.shape == (1, 3)
 

@@ -20,7 +20,7 @@ CASES = {name: {"variant": name} for name in VARIANTS} | {
 
 
 def test_the_cases_hold_every_kind_of_layer(narrow):
-    kinds = {type(row.layer) for case in CASES.values() for row in narrow(**case).network.rows}
+    kinds = {type(node.layer) for case in CASES.values() for node in narrow(**case).network.nodes}
     assert kinds == set(typing.get_args(Layer))
 
 

@@ -99,11 +99,11 @@ def test_every_layer_gives_torchvisions_output(imported, pytorch, side):
     network = dataclasses.replace(imported.network, image_size=side)
     x = examples.images(side).transpose(0, 2, 3, 1)
     ours = jax.jit(activations, static_argnums=0)(network, imported.params, {}, x)
-    for i, row in enumerate(network.rows):
+    for i, node in enumerate(network.nodes):
         theirs = pytorch[f"{side}/{i}"]
-        if row.name == "features_dropout":  # flattened, and so in PyTorch's order
+        if node.name == "features_dropout":  # flattened, and so in PyTorch's order
             theirs = theirs.reshape(-1, 256, 36).swapaxes(1, 2).reshape(theirs.shape)
-        assert_within(ours[row.name], theirs)
+        assert_within(ours[node.name], theirs)
 
 
 @pytest.mark.torch

@@ -8,7 +8,7 @@ from alexnet_jax.data.names import imagenet_classes
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import CLASSIFIER
 from alexnet_jax.model.trained import Trained
-from alexnet_jax.runs.folder import MODEL, checkpoint_steps, read_record
+from alexnet_jax.store.folder import MODEL, checkpoint_steps, read_record
 from alexnet_jax.weights.files import read_weights
 
 
@@ -41,7 +41,7 @@ def read_model(model: str | Path) -> Trained:
     import jax  # a finished run needs neither JAX nor Orbax to be read
 
     from alexnet_jax.model.modules import weight_shapes
-    from alexnet_jax.runs.checkpoints import Checkpoints, Damaged
+    from alexnet_jax.store.checkpoints import Checkpoints, Damaged
 
     host = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], ("data",)), jax.P())
     shapes = jax.tree.map(lambda x: x.update(sharding=host), weight_shapes(record.network))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from alexnet_jax.errors import UserError
-from alexnet_jax.runs.folder import METRICS, reading
+from alexnet_jax.store.folder import METRICS, reading
 
 FLUSH_SECONDS = 15  # for TensorBoard, whose flush waits for the disk
 

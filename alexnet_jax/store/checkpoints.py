@@ -19,7 +19,7 @@ import orbax.checkpoint as ocp
 
 from alexnet_jax.console import note
 from alexnet_jax.errors import UserError
-from alexnet_jax.runs.folder import CHECKPOINTS, checkpoint_steps
+from alexnet_jax.store.folder import CHECKPOINTS, checkpoint_steps
 
 TREES = ("weights", "average", "optimizer")
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # what goes wrong reaches the user as one line
