@@ -1,4 +1,4 @@
-"""alexnet eval, predict, export and report: the commands that take a trained model."""
+"""alexnet eval, predict and report: the commands that take a trained model."""
 
 import argparse
 import json
@@ -6,11 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 import alexnet_jax
-from alexnet_jax.cli.options import positive
+from alexnet_jax.cli.options import MODEL, positive
 from alexnet_jax.console import note, printable
 from alexnet_jax.errors import UserError
-
-MODEL = "a run folder, a .pth or .safetensors file, or torchvision"
 
 
 def evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -73,21 +71,6 @@ def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         return
     for row in rows:
         print(printable(f"{row['file']}: " + ", ".join(f"{c['label']} {c['probability']:.1%}" for c in row["top"])))
-
-
-def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL)
-    parser.add_argument("out", type=Path, metavar="OUT.safetensors|OUT.onnx")
-    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
-    options = parser.parse_args(arguments)
-    if options.out.exists() and not options.force:
-        raise UserError(f"{options.out} exists. Choose another name, or replace it with --force.")
-
-    from alexnet_jax.store.models import whole_model
-    from alexnet_jax.weights.files import write_weights
-
-    write_weights(whole_model(options.model), options.out)
-    print(printable(f"Wrote {options.out}"))
 
 
 def report(parser: argparse.ArgumentParser, arguments: list[str]) -> None:

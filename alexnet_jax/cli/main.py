@@ -15,9 +15,11 @@ COMMANDS = {
     "train": ("training:train", "train a config, or resume its run"),
     "eval": ("inference:evaluate", "score a model, or an ensemble, on labelled images"),
     "predict": ("inference:predict", "name what pictures show"),
-    "prepare": ("training:prepare", "pack a data set ahead of training"),
+    "prepare": ("data:prepare", "pack a data set ahead of training"),
+    "check": ("inference:check", "find copies, tiny classes and likely wrong labels in a data set"),
+    "cache": ("data:cache", "list what the cache holds and who needs it, or clean it"),
     "plan": ("plan:plan", "rank the layouts and mesh shapes for some devices"),
-    "export": ("inference:export", "write a model as .safetensors or .onnx"),
+    "export": ("export:export", "write a model for PyTorch or ONNX, or as .safetensors"),
     "report": ("inference:report", "write a run's report.html"),
     "study": ("training:study", "run one of the paper's comparisons over several seeds"),
 }

@@ -11,6 +11,7 @@ from alexnet_jax.config import CONFIGS, Config, flag, flatten, load_config, vali
 from alexnet_jax.errors import UserError
 
 HELP = ("-h", "--help")
+MODEL = "a run folder, a .pth or .safetensors file, or torchvision"
 
 
 def positive(text: str) -> int:
