@@ -57,7 +57,7 @@ def open_dataset(data: str, input: Input, *, resize: int, pack_dir: str | None =
     if folder := _as_pack(data):
         _check_rule(folder, rule)
         return _open_training(folder, resize)
-    source = locate(data)
+    source = locate(data, input)
     folder = pack_folder(source, resize, pack_dir, input.encoding, rule)
     for other, manifest in finished_packs(source, resize, pack_dir).items():
         splits, same_encoding = manifest["source_splits"], manifest["encoding"] == input.encoding
@@ -115,7 +115,7 @@ def _check_rule(folder: Path, rule: Rule) -> None:
 
 
 def _pack_training(folder: Path, source: Source, rule: Rule, encode: Encoder) -> None:
-    found = source.list()
+    found = source.list().splits
     if "train" not in found:
         raise UserError(f"{source.name} has {' and '.join(found)} images but none to train on. Add a train folder.")
     given = known_classes_only(found)
@@ -134,7 +134,7 @@ def _pack_training(folder: Path, source: Source, rule: Rule, encode: Encoder) ->
 
 
 def _pack_scored(folder: Path, source: Source, split: str | None, resize: int) -> None:
-    found = source.list()
+    found = source.list().splits
     name = _choose(split, list(found))
     _finish(folder, _write_splits(folder, {name: found[name]}, found, Encoder(resize, "view")))
 

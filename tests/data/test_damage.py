@@ -44,7 +44,7 @@ def test_sources(tmp_path, name):
     mini.write(tmp_path, files)
 
     def read():
-        return [e.file.read() for split in locate(str(tmp_path)).list().values() for e in split]
+        return [e.file.read() for split in locate(str(tmp_path)).list().splits.values() for e in split]
 
     @seeded
     @given(EDITS)
@@ -81,5 +81,5 @@ def test_labels_survive_a_csv_writer(labels, separator, encoding):
     rows, text = [(f"{i}.jpg", label) for i, label in enumerate(labels)], io.StringIO()
     csv.writer(text, delimiter=separator).writerows([("file", "label"), *rows])
     files = [File("a.csv", lambda: text.getvalue().encode(encoding), picture=False)]
-    listing = from_tables(files + [File(name, bytes) for name, _ in rows], headed=False)
+    listing = from_tables(files + [File(name, bytes) for name, _ in rows], headed=False).splits
     assert [(example.file.name, example.label) for example in listing["train"]] == rows

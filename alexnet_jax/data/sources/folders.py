@@ -2,14 +2,23 @@
 
 from collections import defaultdict
 
-from alexnet_jax.console import note
-from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Listing, composed, some, split_among, words
+from alexnet_jax.data.sources.listing import (
+    SPLIT_NAMES,
+    Example,
+    File,
+    Listing,
+    Reading,
+    composed,
+    some,
+    split_among,
+    words,
+)
 from alexnet_jax.errors import UserError
 
 CALTECH_STRAYS = "056.dog/greg/"  # someone's working folder, shipped inside Caltech-256
 
 
-def class_folders(files: list[File]) -> Listing:
+def class_folders(files: list[File]) -> Reading:
     pictures = [file for file in files if file.picture and CALTECH_STRAYS not in file.name]
     depth, folders = 0, _by_folder(pictures, 0)
     while len(folders) == 1 and not _splits(folders, depth):
@@ -27,9 +36,10 @@ def class_folders(files: list[File]) -> Listing:
         listing["train"] = _labelled(pictures, depth)
 
     used = {example.file.name for examples in listing.values() for example in examples}
+    left_out = []
     if used and (unused := [file.name for file in pictures if file.name not in used]):
-        note(f"Left out, as they are in no class folder of the data: {some(unused)}.")
-    return {split: examples for split, examples in listing.items() if examples}
+        left_out.append(f"Left out, as they are in no class folder of the data: {some(unused)}.")
+    return Reading({split: examples for split, examples in listing.items() if examples}, "the folders' names", left_out)
 
 
 def _by_folder(files: list[File], depth: int) -> dict[str, list[File]]:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -47,10 +47,19 @@ type Listing = dict[str, list[Example]]  # by split, each in the order that is q
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What a source was understood to mean."""
+
+    splits: Listing
+    labels_from: str  # such as "the folders' names"
+    left_out: list[str] = field(default_factory=list)  # whole sentences
+
+
+@dataclass(frozen=True)
 class Source:
     name: str
-    stamp: str  # changes when the files do, and is much cheaper to find than the listing
-    list: Callable[[], Listing]
+    stamp: str  # changes with the files and the flags, and is much cheaper to find than the listing
+    list: Callable[[], Reading]
 
 
 def folder_files(folder: Path) -> list[File]:

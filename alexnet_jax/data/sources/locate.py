@@ -7,24 +7,29 @@ from pathlib import Path
 
 import xxhash
 
+from alexnet_jax.config import Input
 from alexnet_jax.console import note
 from alexnet_jax.data.sources import cifar, imagenet, shapes, tfds
 from alexnet_jax.data.sources.archives import ARCHIVE, archive_files
 from alexnet_jax.data.sources.folders import class_folders
-from alexnet_jax.data.sources.listing import SPLIT_NAMES, File, Listing, Source, disk_file, folder_files, some
+from alexnet_jax.data.sources.listing import SPLIT_NAMES, File, Reading, Source, disk_file, folder_files, some
 from alexnet_jax.data.sources.tables import TABLE, NoLabels, from_tables
 from alexnet_jax.errors import UserError
 
 KINDS = "a folder, an archive, a CSV file, a pack, tfds:NAME, cifar10 or shapes"
 
 
-def locate(data: str) -> Source:
+def locate(data: str, input: Input = Input()) -> Source:  # noqa: B008 (it is frozen)
     built_in = data in ("shapes", "cifar10")
     if built_in and Path(data).is_dir():
         note(f"Using the folder {Path(data).absolute()}, not the built-in set of that name.")
         built_in = False
     if built_in and data == "shapes":
-        return Source(data, xxhash.xxh3_64_hexdigest(Path(shapes.__file__).read_bytes()), shapes.shapes)
+        return Source(
+            data,
+            xxhash.xxh3_64_hexdigest(Path(shapes.__file__).read_bytes()),
+            lambda: Reading(shapes.shapes(), "the shapes that were drawn"),
+        )
     if data.startswith("tfds:"):
         path = tfds.prepared_folder(data.removeprefix("tfds:"))
     elif built_in:
@@ -34,12 +39,14 @@ def locate(data: str) -> Source:
     if not data or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises where it may not look)
         raise UserError(f"No data at {data}. Give {KINDS}.")
     if path.is_dir() and (path / tfds.INFO).exists() and (path / "features.json").exists():
-        return Source(data, _stamp(folder_files(path.resolve())), partial(tfds.prepared_set, path))
+        return Source(data, _stamp(folder_files(path.resolve())), lambda: Reading(tfds.prepared_set(path), "TFDS"))
 
     files = _files(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     alone = None if path.is_dir() else path.name
     # Notes and logs may come and go without making the pack stale.
     stamp = _stamp([file for file in files if file.picture or file.name == alone or _may_matter(file)])
+    choices = input.file_column, input.label_column, input.split_column, input.class_depth
+    stamp = xxhash.xxh3_64_hexdigest(ascii((stamp, choices)).encode())
     return Source(data, stamp, partial(_listing, data, files, alone))
 
 
@@ -73,20 +80,20 @@ def _stamp(files: list[File]) -> str:
     return stamp.hexdigest()
 
 
-def _listing(data: str, files: list[File], alone: str | None) -> Listing:
+def _listing(data: str, files: list[File], alone: str | None) -> Reading:
     table_given = bool(alone and TABLE.search(alone))
     if not _is_imagenet(files) and not any(file.picture or cifar.BATCH.search(file.name) for file in files):
         files = _opened(files, None if table_given else alone)
 
     if _is_imagenet(files):
-        listing = imagenet.imagenet(files)
+        listing = Reading(imagenet.imagenet(files), "ImageNet's folders and answers")
     elif any(cifar.BATCH.search(file.name) for file in files):
-        listing = cifar.cifar(files)
+        listing = Reading(cifar.cifar(files), "CIFAR-10's batches")
     elif any(TABLE.search(file.name) for file in files):
         listing = _tables_or_folders(files, table_given)
     else:
         listing = class_folders(files)
-    if not listing:
+    if not listing.splits:
         raise UserError(f"{data} has no labelled pictures. {_advice(files)}")
     return listing
 
@@ -107,7 +114,7 @@ def _opened(files: list[File], alone: str | None) -> list[File]:
     return others + [file for a, stem in zip(archives, stems, strict=True) for file in archive_files(a, f"{stem}/")]
 
 
-def _tables_or_folders(files: list[File], table_given: bool) -> Listing:
+def _tables_or_folders(files: list[File], table_given: bool) -> Reading:
     folders = {file.name.rpartition("/")[0] for file in files if file.picture}
     names = {folder.rpartition("/")[2].lower() for folder in folders}
     maybe_classes = not table_given and len(names - {"", *SPLIT_NAMES}) > 1

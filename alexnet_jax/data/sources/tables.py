@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from alexnet_jax.console import note
-from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Listing, composed, some, split_among, words
+from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Reading, composed, some, split_among, words
 from alexnet_jax.errors import UserError
 
 TABLE = re.compile(r"(?<!submission)\.[ct]sv$", re.IGNORECASE)  # Kaggle's sample answers are made up
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     split: str
 
 
-def from_tables(files: list[File], *, headed: bool) -> Listing:
+def from_tables(files: list[File], *, headed: bool) -> Reading:
     """With `headed`, a table counts only if a column is headed as labels, and most pictures are listed."""
     pictures = [file for file in files if file.picture]
     index = _index(pictures)
@@ -54,14 +54,14 @@ def from_tables(files: list[File], *, headed: bool) -> Listing:
         raise (refusals[0] if refusals else NoLabels(f"{some(used)} leaves most pictures without a label."))
     _check_spelling(list(entries.values()))
 
-    note(f"Labels come from {some(used)}.")
+    left_out = []
     if unlabelled := [file.name for file in pictures if file.name not in entries]:
-        note(f"Left out, as they have no label: {some(unlabelled)}.")
+        left_out.append(f"Left out, as they have no label: {some(unlabelled)}.")
     places = {file.name: place for place, file in enumerate(pictures)}
     listing = defaultdict(list)
     for entry in sorted(entries.values(), key=lambda entry: places.get(entry.file.name, -1)):
         listing[entry.split].append(Example(entry.file, entry.label))
-    return dict(listing)
+    return Reading(dict(listing), some(used), left_out)
 
 
 def _check_spelling(entries: list[Entry]) -> None:
