@@ -7,7 +7,7 @@ from pathlib import Path
 
 import alexnet_jax
 from alexnet_jax.cli.options import MODEL, positive
-from alexnet_jax.console import note, printable
+from alexnet_jax.console import note, output, printable
 from alexnet_jax.errors import UserError
 
 
@@ -39,7 +39,7 @@ def evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         fields = {name: value for name, value in asdict(scores).items() if name not in ("confusions", "classes")}
         print(json.dumps(fields | {"unknown_classes": unknown}))
     else:
-        print(printable(f"{scores}\n{scores.by_class(scores.classes if options.per_class else 10)}"))
+        output(str(scores), *scores.by_class(scores.classes if options.per_class else 10).splitlines())
 
 
 def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:

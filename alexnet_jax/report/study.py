@@ -33,13 +33,13 @@ def study_figure(title: str, claim: str, arms: dict[str, list[Path]]) -> Figure:
     lines = [Line2D([], [], color=colour(index)) for index in range(len(arms))]
     panels[1].legend(lines, names, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, fontsize=9)
     figure.text(0, 0.93, _literal(title), size=12, weight="bold")
-    caption = f"{textwrap.fill(claim, 125)}\nLines are means over seeds, and shading is their range."
-    figure.text(0, 0, _literal(caption.strip()), va="top", size=9, color=INK, linespacing=1.5)
+    caption = [*textwrap.wrap(claim, 125), "Lines are means over seeds, and shading is their range."]
+    figure.text(0, 0, "\n".join(map(_literal, caption)), va="top", size=9, color=INK, linespacing=1.5)
     return figure
 
 
 def _literal(text: str) -> str:
     """With nothing that matplotlib would take for mathematics, and what its font lacks spelled out."""
     glyphs = font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap()
-    spelled = (c if ord(c) in glyphs or c == "\n" else ascii(c)[1:-1] for c in printable(text))
+    spelled = (c if ord(c) in glyphs else ascii(c)[1:-1] for c in printable(text))
     return "".join(spelled).replace("$", r"\$")
