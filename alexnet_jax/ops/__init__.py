@@ -1,1 +1,1 @@
-"""Convolution, pooling and normalisation, tuned for each back end."""
+"""Convolution, pooling and normalisation: a set of kernels for each back end, and plain lax as their reference."""

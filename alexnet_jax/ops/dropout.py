@@ -13,7 +13,7 @@ def _scramble(x: jax.Array) -> jax.Array:
 
 def dropout(x: jax.Array, rate: float, key: jax.Array, examples: jax.Array, units: jax.Array) -> jax.Array:
     """`examples` and `units` number the rows and columns of `x` within the whole activation."""
-    salts = jax.random.bits(key, (2,))
+    salts = jax.random.bits(key, (2,), jnp.uint32)
     rows, columns = (
         _scramble(ids.astype(jnp.uint32) + salt) for ids, salt in zip((examples, units), salts, strict=True)
     )

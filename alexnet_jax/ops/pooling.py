@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from alexnet_jax.ops.product import EXACT
+from alexnet_jax.ops.product import EXACT, widened
 
 
 def max_pool(x: jax.Array, size: int, stride: int, padding: int, axis: int) -> jax.Array:
@@ -26,7 +26,7 @@ def _windows(x: jax.Array, size: int, stride: int, padding: int, axis: int) -> l
     """For each place in the window, in reading order, its value in every window."""
     span = (x.shape[axis] + padding - size) // stride * stride + 1
     reached = (0, max(0, span + size - 1 - x.shape[axis]))
-    x = _pad(x, axis, reached, reached, -np.inf).astype(jnp.float32)  # a CPU would round after each comparison
+    x = widened(_pad(x, axis, reached, reached, -np.inf))  # a CPU would round bfloat16 after each comparison
     return [
         lax.slice_in_dim(lax.slice_in_dim(x, i, i + span, stride, axis), j, j + span, stride, axis + 1)
         for i, j in itertools.product(range(size), repeat=2)
@@ -38,11 +38,16 @@ def _max_pool(x: jax.Array, size: int, stride: int, padding: int, axis: int, sid
     return reduce(jnp.maximum, _windows(x, size, stride, padding, axis)).astype(x.dtype)
 
 
+def _place_type(size: int) -> np.dtype:
+    """The smallest signed integer that can number the places in a window."""
+    return np.min_scalar_type(-(size**2))
+
+
 def _forward(x: jax.Array, size: int, stride: int, padding: int, axis: int, side: int) -> tuple[jax.Array, jax.Array]:
     best, *others = _windows(x, size, stride, padding, axis)
-    winner = jnp.zeros_like(best, jnp.int8)
+    winner = jnp.zeros_like(best, _place_type(size))
     for place, value in enumerate(others, 1):
-        best, winner = jnp.maximum(best, value), jnp.where(value > best, jnp.int8(place), winner)
+        best, winner = jnp.maximum(best, value), jnp.where(value > best, winner.dtype.type(place), winner)
     # Without the barrier XLA keeps the whole map, to find the winners again.
     return lax.optimization_barrier((best.astype(x.dtype), winner))
 
@@ -59,10 +64,10 @@ def _backward(
         """From the window so many cells up and to the left, as (…, cells, stride, cells, stride, …)."""
         rows, columns = (stride * back + np.arange(stride) for back in (up, left))
         place = np.where((rows[:, None] < size) & (columns < size), size * rows[:, None] + columns, -1)
-        place = place.astype(np.int8).reshape(stride, 1, stride, *[1] * (g.ndim - axis - 2))
+        place = place.astype(winner.dtype).reshape(stride, 1, stride, *[1] * (g.ndim - axis - 2))
         part = (*[slice(None)] * axis, *(slice(reach - back, reach - back + cells) for back in (up, left)))
         won, gradient = (jnp.expand_dims(a[part], (axis + 1, axis + 3)) for a in padded)
-        return jnp.where(won == place, gradient.astype(jnp.float32), 0)
+        return jnp.where(won == place, widened(gradient), 0)
 
     dx = reduce(jnp.add, itertools.starmap(share, itertools.product(range(reach + 1), repeat=2)))
     dx = dx.astype(g.dtype).reshape(*g.shape[:axis], cells * stride, cells * stride, *g.shape[axis + 2 :])

@@ -1,4 +1,4 @@
-"""The matrix product that everything else is made of."""
+"""The matrix product, and the few array operations that the kernels share."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,11 @@ EXACT = jax.lax.Precision.HIGHEST  # float32 means float32, not a GPU's TF32
 
 def matmul(a: ArrayLike, b: ArrayLike) -> jax.Array:
     return jnp.matmul(a, b, precision=EXACT)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """In float32 at least."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def reshaped(x: jax.Array, *shape: int) -> jax.Array:

@@ -1,5 +1,10 @@
 """Convolution as matrix products, through a real discrete Fourier transform.
 
+On a circle of n points, correlation is a product at each frequency: Y = X · conj(W). Padding makes the circle long
+enough that nothing wraps onto an output. Half of a real map's frequencies mirror the others, and a complex product
+takes three real ones, so an output costs about 1.5 multiplications for each pair of channels, and not k². See Mathieu,
+Henaff and LeCun, "Fast Training of Convolutional Networks through FFTs" (2013).
+
 Maps are (H, W, N, C) and filters (k, k, C, F). Both transforms contract leading axes, and each frequency
 is then one (N, C) @ (C, F) product, so nothing is ever transposed. Autodiff gives the backward pass.
 """

@@ -2,6 +2,11 @@
 
 Cut into cells of stride × stride pixels, 11×11 at stride 4 on 3 channels is 3×3 at stride 1 on 48. A tile of
 7×7 cells then gives 5×5 outputs for 49 products, not 225. On a map this wide, a Fourier transform costs more.
+
+Convolving is multiplying polynomials, and a product of degree 6 is fixed by its values at 7 points. With V(n) the
+matrix that evaluates n coefficients at those points, the transpose of that product is the correlation
+y = V(5)ᵀ [V(3) w ⊙ V(7)⁻ᵀ x], and its Kronecker square is the same in two dimensions. See Lavin and Gray,
+"Fast Algorithms for Convolutional Neural Networks" (2015).
 """
 
 import jax
@@ -9,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from alexnet_jax.ops.product import matmul, reshaped
+from alexnet_jax.ops.product import matmul, reshaped, widened
 
 TILE = 7  # cells a side. The relative error is 2e-6, against 8e-7 at six
 
@@ -38,7 +43,8 @@ def winograd_conv(x: jax.Array, kernel: jax.Array, stride: int, edges: tuple[int
 def _cells(x: jax.Array, stride: int, before: int, count: int) -> jax.Array:
     """(A, H, W, C) -> (count, count, D = stride × stride × C, A), with zeros beyond the edges."""
     padding = (before, count * stride - before - x.shape[1], 0)
-    x = lax.pad(x.astype(jnp.float32), 0.0, [(0, 0, 0), padding, padding, (0, 0, 0)])
+    x = widened(x)
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), padding, padding, (0, 0, 0)])
     # Fused with its neighbours, the transposition moves single values.
     x = lax.optimization_barrier(x).reshape(len(x), count, stride, count, -1)
     return lax.optimization_barrier(x.transpose(1, 3, 2, 4, 0).reshape(count, count, -1, len(x)))
