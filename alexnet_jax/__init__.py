@@ -5,6 +5,7 @@ from typing import Any
 
 _HOMES = {
     "train": "alexnet_jax.training.run",
+    "AlexNet": "alexnet_jax.model.module",
     "load": "alexnet_jax.inference.classifier",
     "load_config": "alexnet_jax.config",
     "Config": "alexnet_jax.config",

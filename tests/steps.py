@@ -4,9 +4,9 @@ import jax
 import numpy as np
 
 from alexnet_jax.config import Model, Preprocessing
-from alexnet_jax.model.modules import activations, weight_shapes
+from alexnet_jax.model.module import AlexNet, weight_shapes
 from alexnet_jax.model.variants import build_network
-from alexnet_jax.ops.backend import Backend
+from alexnet_jax.ops.kernels import GPU
 from alexnet_jax.parallel.layouts import make_layout
 from alexnet_jax.parallel.sharded import Sharded, make_mesh
 from alexnet_jax.training.step import Controls, Step
@@ -21,10 +21,16 @@ def narrow(variant, classes=257, **changes):
 
 
 def forward(network, params, stats, x):
-    return activations(network, params, stats, x)["fc8"]
+    return AlexNet(network).apply({"params": params, "batch_stats": stats}, x)
 
 
-def make_step(network, layout="replicated", data=1, model=1, wire="float32", backend=Backend.LAX, **options):
+def activations(network, params, stats, x, **options):
+    """Every layer's output."""
+    _, seen = AlexNet(network, **options).apply({"params": params, "batch_stats": stats}, x, capture_intermediates=True)
+    return {node.name: seen["intermediates"][node.name]["__call__"][0] for node in network.nodes}
+
+
+def make_step(network, layout="replicated", data=1, model=1, wire="float32", backend=GPU, **options):
     placement = make_layout(layout, data, model, wire)
     mesh = make_mesh(jax.devices()[: data * model], placement)
     return Step(Sharded(network, placement, mesh, backend), PREPROCESSING, **options)

@@ -31,7 +31,7 @@ def with_config(
         named = arguments[arguments.index("--config") + 1 :][:1] if "--config" in arguments else []
         apply_flags(load_config(named[0]) if named and named[0] not in HELP else Config(), ["--help"], parser.prog)
     for name, value in flatten(Config()).items():  # or argparse would take their values for positional arguments
-        if not isinstance(value, bool | tuple) and name not in ("model.filters", "model.kernels"):
+        if not isinstance(value, bool | tuple) and name not in ("model.filters", "model.kernels", "loss", "transform"):
             parser.add_argument(flag(name), dest="known", action="append", type=partial(_spelled, name), default=[])
     options, flags = parser.parse_known_args(arguments)
     flags += options.known

@@ -21,7 +21,7 @@ from alexnet_jax.data.names import display_name
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.scores import crops, probabilities, top_classes
 from alexnet_jax.model.layers import CLASSIFIER, Network
-from alexnet_jax.model.modules import activations, normalise
+from alexnet_jax.model.module import AlexNet, normalise
 from alexnet_jax.model.trained import Trained, Weights
 from alexnet_jax.ops.backend import compiler_options, paced
 from alexnet_jax.parallel.cluster import cache_programs
@@ -115,6 +115,6 @@ def batch_for(count: int) -> int:
 def _program(network: Network, preprocessing: Preprocessing, name: str, mesh: jax.sharding.Mesh) -> Any:
     @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
     def layer(weights: Weights, crops: jax.Array) -> jax.Array:
-        return activations(network, *weights, normalise(crops, preprocessing))[name]
+        return AlexNet(network).apply(weights.variables, normalise(crops, preprocessing), until=name)
 
     return jax.jit(layer, compiler_options=compiler_options())

@@ -1,1 +1,1 @@
-"""Variants as tables of layers, and the Flax modules that read them."""
+"""Variants as tables of layers, and the Flax module that reads them."""

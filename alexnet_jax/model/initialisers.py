@@ -5,27 +5,25 @@ import math
 import jax
 import jax.numpy as jnp
 
-from alexnet_jax.model.layers import CLASSIFIER, BatchNorm, Dropout, Network, Node
+from alexnet_jax.model.layers import CLASSIFIER, Dropout, Network, Node
 
 PAPER_BIASES_OF_ONE = ("conv2", "conv4", "conv5", "fc6", "fc7")
 
 
-def draw(key: jax.Array, network: Network, node: Node, scheme: str) -> dict[str, jax.Array]:
-    if isinstance(node.layer, BatchNorm):
-        return {"scale": jnp.ones(node.output[-1]), "bias": jnp.zeros(node.output[-1])}
-    shape = node.parameters["kernel"]
-    fan_in, (kernel_key, bias_key) = math.prod(shape[:-1]), jax.random.split(key)
+def draw(key: jax.Array, network: Network, node: Node, name: str, scheme: str) -> jax.Array:
+    """One parameter of a convolution or dense layer, from the layer's key: its "kernel" or its "bias"."""
+    shape, fan_in = node.parameters[name], math.prod(node.parameters["kernel"][:-1])
+    key = jax.random.split(key)[int(name == "bias")]
     if scheme == "pytorch":
-        bound = fan_in**-0.5
-        kernel = jax.random.uniform(kernel_key, shape, minval=-bound, maxval=bound)
-        bias = jax.random.uniform(bias_key, shape[-1:], minval=-bound, maxval=bound)
-    else:
+        values = jax.random.uniform(key, shape, jnp.float32, -(fan_in**-0.5), fan_in**-0.5)
+    elif name == "kernel":
         deviation = 0.01 if scheme == "paper" else math.sqrt(_gain(network, node) / fan_in)
-        kernel = deviation * jax.random.normal(kernel_key, shape)
-        bias = jnp.full(shape[-1], scheme == "paper" and node.name in PAPER_BIASES_OF_ONE, jnp.float32)
-    if node.name == CLASSIFIER and network.loss == "logistic":
-        bias -= math.log(network.classes)  # each unit starts at its class's share: the paper's -7
-    return {"kernel": kernel} | ({"bias": bias} if "bias" in node.parameters else {})
+        values = deviation * jax.random.normal(key, shape, jnp.float32)
+    else:
+        values = jnp.full(shape, scheme == "paper" and node.name in PAPER_BIASES_OF_ONE, jnp.float32)
+    if (node.name, name, network.loss) == (CLASSIFIER, "bias", "logistic"):
+        values -= math.log(network.classes)  # each unit starts at its class's share: the paper's -7
+    return values
 
 
 def _gain(network: Network, node: Node) -> float:

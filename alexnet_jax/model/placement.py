@@ -26,6 +26,10 @@ class Placement:
         """From this device's mean over its examples to the mean over all."""
         return x
 
-    def coordinates(self, x: jax.Array, hidden: bool) -> tuple[jax.Array, jax.Array]:
-        """Which examples of the batch and which units of the layer `x` holds; `hidden`: after a dense layer."""
-        return jnp.arange(x.shape[0]), jnp.arange(x.shape[1])
+    def examples(self, count: int, node: Node) -> jax.Array:
+        """Which examples of the batch a device's `count` rows of the node's output are."""
+        return jnp.arange(count)
+
+    def units(self, count: int, node: Node) -> jax.Array:
+        """Which of the node's units, or channels, a device's `count` are."""
+        return jnp.arange(count)

@@ -13,6 +13,11 @@ class Weights(NamedTuple):
     params: Tree
     stats: Tree
 
+    @property
+    def variables(self) -> dict[str, Tree]:
+        """As Flax takes them."""
+        return {"params": self.params, "batch_stats": self.stats}
+
 
 @dataclass(frozen=True)
 class Trained:

@@ -1,15 +1,19 @@
 """The AlexNets as tables, and the changes that a config may make to one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from types import UnionType
+from typing import Any
 
-from alexnet_jax.config import Model
+from alexnet_jax.config import Model, parse
+from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import (
     LRN,
     AverageTo,
     BatchNorm,
     Conv,
+    Custom,
     Dense,
     Dropout,
     Layer,
@@ -21,6 +25,7 @@ from alexnet_jax.model.layers import (
 )
 
 type Block = tuple[Layer, ...]
+DEFAULT = "owt"
 
 # The paper multiplies the sum by α = 1e-4. Krizhevsky's code (cuda-convnet) and Caffe multiply it by α / 5.
 LRNS = {"paper": LRN(2, 1e-4), "convnet": LRN(2, 2e-5), "caffe": LRN(1, 2e-5)}
@@ -29,7 +34,7 @@ LRNS = {"paper": LRN(2, 1e-4), "convnet": LRN(2, 2e-5), "caffe": LRN(1, 2e-5)}
 @dataclass(frozen=True)
 class Variant:
     image_size: int
-    blocks: tuple[Block, ...]  # each opens with its convolution
+    blocks: tuple[Block, ...]  # one for each convolution
     head: Block = (Dense(4096), ReLU(), Dropout(0.5), Dense(4096), ReLU(), Dropout(0.5))  # up to the classifier
 
 
@@ -94,19 +99,58 @@ HEADS: dict[str, Block] = {
 # fmt: on
 
 
-def as_variant(network: Network) -> Variant:
-    """A trained network's own table, to build on."""
-    starts = [i for i, layer in enumerate(network.trunk) if isinstance(layer, Conv)]
-    blocks = tuple(network.trunk[a:b] for a, b in pairwise([*starts, len(network.trunk)]))
-    return Variant(network.image_size, blocks, network.head[:-1])
+def as_variant(table: Any) -> Variant:
+    """From a variant's name, a trained network, or the user's table: a Variant, or layers up to the classifier.
+
+    In a list, the head begins at the first Dense, or at the Dropout just before it.
+    """
+    if table is None or isinstance(table, str):
+        return VARIANTS[table or DEFAULT]
+    if isinstance(table, Network):
+        return Variant(table.image_size, _blocks(table.trunk), table.head[:-1])
+    if isinstance(table, Variant):
+        return Variant(table.image_size, _blocks(_layers(table.blocks)), _layers(table.head))
+    layers = _layers(table)
+    edge = (_find(layers, Dense) or [len(layers)])[0]
+    while edge and isinstance(layers[edge - 1], Dropout):
+        edge -= 1
+    return Variant(VARIANTS[DEFAULT].image_size, _blocks(layers[:edge]), layers[edge:])
+
+
+def _layers(table: Any) -> Block:
+    """Flattened, with each Flax module wrapped."""
+    if isinstance(table, list | tuple):
+        return tuple(layer for part in table for layer in _layers(part))
+    if isinstance(table, Layer):
+        return (table if isinstance(table, Custom) else parse(type(table), table, type(table).__name__),)
+    if isinstance(table, type) or not hasattr(table, "init_with_output"):
+        raise UserError(f"A table holds layers, such as Conv(64, 3) or ReLU(), and Flax modules, not {table!r}.")
+
+    from alexnet_jax.model.custom import wrap  # reading a weights file does not wait for Flax
+
+    return (wrap(table),)
+
+
+def _blocks(trunk: Block) -> tuple[Block, ...]:
+    """Whatever comes before the first convolution belongs to its block."""
+    if not (starts := _find(trunk, Conv)):
+        raise UserError("A table needs a Conv before its dense layers.")
+    return tuple(trunk[a:b] for a, b in pairwise([0, *starts[1:], len(trunk)]))
 
 
 def build_network(model: Model, classes: int, base: Variant | None = None) -> Network:
-    variant = base or VARIANTS[model.variant]
+    """The table of `model.variant`, or `base`, with the model's changes and a classifier."""
+    variant = base or as_variant(model.variant)
+    for name in ("filters", "kernels"):
+        if len(given := getattr(model, name) or variant.blocks) != len(variant.blocks):
+            raise UserError(f"--model.{name} has {len(given)} numbers, for {len(variant.blocks)} convolutions.")
     trunk = [layer for index, block in enumerate(variant.blocks) for layer in _edit_block(block, index, model)]
     if model.average_to:
         trunk = [*(layer for layer in trunk if not isinstance(layer, AverageTo)), AverageTo(model.average_to)]
     head = HEADS.get(model.head, variant.head)
+    for name, kind in {"units": Dense, "dropout": Dropout}.items():
+        if getattr(model, name) and not _find([*trunk, *head], kind):
+            raise UserError(f"--model.{name} would have no effect: there is no {kind.__name__} layer to change.")
     return Network(
         trunk=tuple(_edit_layer(layer, model) for layer in trunk),
         head=(*(_edit_layer(layer, model) for layer in head), Dense(classes)),
@@ -116,8 +160,13 @@ def build_network(model: Model, classes: int, base: Variant | None = None) -> Ne
 
 
 def _edit_block(block: Block, index: int, model: Model) -> list[Layer]:
-    conv, *rest = block
+    start = _find(block, Conv)[0]
+    conv, *rest = block[start:]
     assert isinstance(conv, Conv)
+
+    def activation() -> int:
+        return (_find(rest, ReLU | Tanh) or [len(rest)])[0]
+
     if model.filters:
         conv = replace(conv, filters=model.filters[index])
     if model.kernels:
@@ -127,15 +176,15 @@ def _edit_block(block: Block, index: int, model: Model) -> list[Layer]:
     if model.batch_norm is not None:
         rest = [layer for layer in rest if not isinstance(layer, BatchNorm)]
         if model.batch_norm:
-            rest.insert(_find(rest, ReLU | Tanh)[0], BatchNorm())
+            rest.insert(activation(), BatchNorm())
     if model.lrn and index < 2:
         if not _find(rest, LRN):
-            rest.insert(_find(rest, ReLU | Tanh)[0] + 1, LRNS["paper"])
+            rest.insert(activation() + 1, LRNS["paper"])
         rest = [x for x in rest if model.lrn != "none" or not isinstance(x, LRN)]
-    return [conv, *rest]
+    return [*block[:start], conv, *rest]
 
 
-def _find(layers: list[Layer], kind: type | UnionType) -> list[int]:
+def _find(layers: Sequence[Layer], kind: type | UnionType) -> list[int]:
     return [i for i, layer in enumerate(layers) if isinstance(layer, kind)]
 
 

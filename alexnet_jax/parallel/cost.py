@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from alexnet_jax.model.layers import CLASSIFIER, LRN, BatchNorm, Conv, Dense, Network, Node
-from alexnet_jax.ops.lrn import REACH
+from alexnet_jax.ops.reference import REACH
 from alexnet_jax.parallel.layouts import Broadcast, ByRow, Hybrid, Replicated, Rounds, Towers
 
 BYTES = {"float32": 4, "bfloat16": 2}

@@ -22,12 +22,12 @@ from alexnet_jax.ops.product import matmul
 
 
 @dataclass(frozen=True)
-class Replicated(Placement):
-    """Plain data parallelism, the baseline: every device has every weight, and only gradients travel."""
+class Layout(Placement):
+    """The base of every layout: a mesh's shape, with the batch split over all of it and every weight everywhere."""
 
-    data: int = 1
+    data: int = 1  # devices along each axis
     model: int = 1
-    wire: str = "float32"
+    wire: str = "float32"  # the type in which activations travel
 
     def real(self, *axes: str) -> tuple[str, ...]:
         """Those with more than one device: XLA would copy an array to sum it over the others."""
@@ -38,9 +38,9 @@ class Replicated(Placement):
         """What the images are split over."""
         return self.real("data", "model")
 
-    @property
-    def features(self) -> P:
-        return P(self.batch_axes)
+    def output_spec(self, node: Node) -> P:
+        """Where a layer's output lives."""
+        return P(self.real("data", "model") if node.name == CLASSIFIER else self.batch_axes)
 
     def copies(self, spec: P) -> tuple[str, ...]:
         """The axes along which an array with this spec is repeated."""
@@ -53,15 +53,25 @@ class Replicated(Placement):
     def batch_mean(self, x: jax.Array, node: Node) -> jax.Array:
         return lax.pmean(x, self.copies(self.spec(node, "mean")))
 
-    def coordinates(self, x: jax.Array, hidden: bool) -> tuple[jax.Array, jax.Array]:
-        return _numbers(len(x), self.batch_axes), jnp.arange(x.shape[1])
+    def examples(self, count: int, node: Node) -> jax.Array:
+        return _numbers(count, self.output_spec(node)[0])
+
+    def units(self, count: int, node: Node) -> jax.Array:
+        spec = self.output_spec(node)
+        return _numbers(count, spec[-1] if len(spec) > len(node.output) else None)
 
     def send(self, collective: Callable[..., jax.Array], x: jax.Array, **options: object) -> jax.Array:
+        """A collective of `jax.lax` over the model axis, in the wire's type."""
         return collective(x.astype(self.wire), "model", **options).astype(x.dtype)
 
 
 @dataclass(frozen=True)
-class Hybrid(Replicated):
+class Replicated(Layout):
+    """Plain data parallelism, the baseline: every device has every weight, and only gradients travel."""
+
+
+@dataclass(frozen=True)
+class Hybrid(Layout):
     """Dense layers split over `model`. Every hidden activation is (n, U/K); layouts differ in the way there."""
 
     hidden_kernel: ClassVar[P] = P(None, "model")
@@ -83,14 +93,12 @@ class Hybrid(Replicated):
     def spec(self, node: Node, name: str) -> P:
         if node.name == CLASSIFIER:
             return P("model") if name == "kernel" else P()
-        if not node.name.startswith("fc"):
+        if not node.hidden:
             return P()
         return self.hidden_kernel if name == "kernel" else P("model")
 
-    def coordinates(self, x: jax.Array, hidden: bool) -> tuple[jax.Array, jax.Array]:
-        if not hidden:
-            return super().coordinates(x, hidden)
-        return _numbers(len(x), self.real("data")), _numbers(x.shape[1], ("model",))
+    def output_spec(self, node: Node) -> P:
+        return P(self.real("data"), "model") if node.hidden else super().output_spec(node)
 
 
 @dataclass(frozen=True)
@@ -136,11 +144,9 @@ class Rounds(Column):
         products = jnp.concatenate([matmul(self.receive(x, turn), kernel) for turn in range(len(schedule))])
         return products[np.argsort(schedule, axis=None)]  # (n, U/K), in the batch's order
 
-    def coordinates(self, x: jax.Array, hidden: bool) -> tuple[jax.Array, jax.Array]:
-        examples, units = super().coordinates(x, hidden)
-        if hidden and self.only is not None:
-            examples = jnp.asarray(self.round_examples(len(x)))[examples]
-        return examples, units
+    def examples(self, count: int, node: Node) -> jax.Array:
+        numbers = super().examples(count, node)
+        return jnp.asarray(self.round_examples(count))[numbers] if node.hidden and self.only is not None else numbers
 
     def round_examples(self, b: int) -> np.ndarray:
         """The global batch's examples in round `only`, in the order of that round's logits."""
@@ -185,9 +191,8 @@ class Towers(Column):
     def batch_axes(self) -> tuple[str, ...]:
         return self.real("data")
 
-    @property
-    def features(self) -> P:
-        return P(self.batch_axes, None, None, "model")
+    def output_spec(self, node: Node) -> P:
+        return super().output_spec(node) if node.in_head else P(self.batch_axes, None, None, "model")
 
     def all_channels(self, x: jax.Array) -> jax.Array:
         return self.send(lax.all_gather, x, axis=3, tiled=True)  # for conv3, and for the head
@@ -205,12 +210,12 @@ class Towers(Column):
         return matmul(x, kernel) if first else super().hidden_product(x, kernel, first)  # (n, F) is here already
 
     def spec(self, node: Node, name: str) -> P:
-        if len(node.output) == 1:
+        if node.in_head:
             return super().spec(node, name)
         return P(None, None, None, "model") if name == "kernel" else P("model")
 
 
-LAYOUTS: dict[str, type[Replicated]] = {
+LAYOUTS: dict[str, type[Layout]] = {
     "replicated": Replicated,
     "row": ByRow,
     "column": Column,
@@ -220,11 +225,11 @@ LAYOUTS: dict[str, type[Replicated]] = {
 }
 
 
-def make_layout(name: str, data: int, model: int, wire: str) -> Replicated:
+def make_layout(kind: str | type[Layout], data: int, model: int, wire: str) -> Layout:
     """With nobody to share the dense layers, every layout is `replicated`."""
-    return (LAYOUTS[name] if model > 1 else Replicated)(data, model, wire)
+    return (Replicated if model == 1 else LAYOUTS[kind] if isinstance(kind, str) else kind)(data, model, wire)
 
 
-def _numbers(count: int, axes: tuple[str, ...]) -> jax.Array:
+def _numbers(count: int, axes: tuple[str, ...] | str | None) -> jax.Array:
     """The global numbers of this device's `count` items, of an axis that is split over `axes`."""
     return count * (lax.axis_index(axes) if axes else 0) + jnp.arange(count)

@@ -1,6 +1,7 @@
-"""A network on a mesh: the trunk and the head under shard_map, taking and giving global arrays."""
+"""A network on a mesh: its layers under shard_map, taking and giving global arrays."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,29 +9,40 @@ from typing import Any
 import jax
 import numpy as np
 from jax import P, lax
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
-from alexnet_jax.model.layers import Network, Node
-from alexnet_jax.model.modules import Head, Part, Training, Trunk
-from alexnet_jax.model.trained import Tree
-from alexnet_jax.ops.backend import Backend
-from alexnet_jax.parallel.layouts import Replicated, Rounds
+from alexnet_jax.model.layers import Custom, Network, Node
+from alexnet_jax.model.module import AlexNet
+from alexnet_jax.model.sublayers import Training
+from alexnet_jax.model.trained import Tree, Weights
+from alexnet_jax.ops.kernels import Kernels
+from alexnet_jax.parallel.layouts import Layout, Replicated, Rounds
 
-type Prepare = Callable[[jax.Array, jax.Array], jax.Array]  # a device's images and their places -> inputs
+AXES, AXIS_TYPES = ("data", "model"), (AxisType.Auto, AxisType.Auto)
 
 
-def make_mesh(devices: Sequence[Any], layout: Replicated) -> Mesh:
-    """Neighbours in `devices` share the dense layers, so the model axis stays inside a host where it fits."""
-    grid = np.array(devices).reshape(layout.data, layout.model)
-    return Mesh(grid, ("data", "model"), axis_types=(AxisType.Auto, AxisType.Auto))
+def make_mesh(devices: Sequence[Any] | None, layout: Layout) -> Any:
+    """Neighbours in `devices` share the dense layers, so the model axis stays inside a host where it fits.
+
+    Without devices, a mesh that a program can be traced on.
+    """
+    shape = layout.data, layout.model
+    if devices is None:
+        return AbstractMesh(shape, AXES, AXIS_TYPES)
+    return Mesh(np.array(devices).reshape(shape), AXES, AXIS_TYPES)
 
 
 @dataclass(frozen=True)
 class Sharded:
     network: Network
-    layout: Replicated
+    layout: Layout
     mesh: Mesh
-    backend: Backend
+    kernels: Kernels | None = None  # None: the back end's, for the batch that a device gets
+
+    @classmethod
+    def on_devices(cls, network: Network, devices: Sequence[Any]) -> "Sharded":
+        """Plain data parallelism."""
+        return cls(network, layout := Replicated(len(devices)), make_mesh(devices, layout))
 
     def on(self, spec: P) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
@@ -40,73 +52,100 @@ class Sharded:
         return P(self.layout.batch_axes)
 
     def specs(self, tree: Any) -> Any:
-        """For parameters, or anything that holds trees of their shape, such as an optimizer's state."""
-        nodes = {node.name: node for node in self.network.nodes}
+        """For weights, or anything that holds trees of their shape, such as an optimizer's state.
 
-        def spec(path: tuple[Any, ...], _: Any) -> P:
-            layer, name = (getattr(part, "key", None) for part in (None, None, *path)[-2:])
-            return self.layout.spec(nodes[layer], str(name)) if layer in nodes else P()
+        An array lives as the variable does whose name ends its path and whose shape it has. Any other is everywhere.
+        """
+        nodes = {node.name: node for node in self.network.nodes if not isinstance(node.layer, Custom)}
+
+        def spec(path: tuple[Any, ...], x: Any) -> P:
+            keys = [str(part.key) for part in path if isinstance(part, jax.tree_util.DictKey)]
+            for layer, name in itertools.pairwise(keys):
+                if (node := nodes.get(layer)) and (node.parameters | node.statistics).get(name) == x.shape:
+                    return self.layout.spec(node, name)
+            return P()
 
         return jax.tree.map_with_path(spec, tree)
 
     def shardings(self, tree: Any) -> Any:
         return jax.tree.map(self.on, self.specs(tree))
 
-    def trunk(
-        self, params: Tree, stats: Tree, images: jax.Array, prepare: Prepare, training: Training | None = None
-    ) -> tuple[jax.Array, Tree]:
-        """Features, and the trunk's new statistics. Left to itself, XLA would gather the batch for groups."""
-        module = Trunk(self.network, self.layout, backend=self.backend)
-        places = training.places if training else jax.numpy.arange(len(images))
-        inputs = jax.shard_map(prepare, mesh=self.mesh, in_specs=self.batch, out_specs=self.batch)(images, places)
-        specs = self.batch, self.layout.features
-        return self._apply(module, self.network.trunk_nodes, self.layout.wire, specs, params, stats, inputs, training)
-
-    def head(
-        self, params: Tree, stats: Tree, features: jax.Array, training: Training | None = None, turn: int | None = None
-    ) -> tuple[jax.Array, Tree]:
-        """Logits (of one round's examples, given a `turn`), and the head's new statistics."""
-        layout = replace(self.layout, only=turn) if isinstance(self.layout, Rounds) else self.layout
-        module, specs = Head(self.network, layout), (layout.features, P(layout.real("data", "model")))
-        return self._apply(module, self.network.head_nodes, "float32", specs, params, stats, features, training)
-
-    def _apply(
+    def apply(
         self,
-        module: Part,
-        nodes: tuple[Node, ...],
-        gradient_wire: str,
-        specs: tuple[P, P],
-        params: Tree,
-        stats: Tree,
+        weights: Weights,
         x: jax.Array,
-        training: Training | None,
+        training: Training | None = None,
+        *,
+        after: str | None = None,
+        until: str | None = None,
+        turn: int | None = None,
     ) -> tuple[jax.Array, Tree]:
-        params, stats = (own(nodes, tree) for tree in (params, stats))
-        in_specs = self.specs(params), self.specs(stats), specs[0], P()
+        """The output of the layers that follow `after`, up to and with `until`, and their new statistics.
 
-        @jax.shard_map(mesh=self.mesh, in_specs=in_specs, out_specs=(specs[1], self.specs(stats)))
-        def local(params: Tree, stats: Tree, x: jax.Array, training: Training | None) -> tuple[jax.Array, Tree]:
-            params = jax.tree.map(
-                lambda p, spec: _copy(p, self.layout.copies(spec), gradient_wire), params, in_specs[0]
-            )
-            y, changed = module.apply({"params": params, "stats": stats}, x, training, mutable="stats")
-            return y, changed["stats"]
+        Given a `turn`, the head takes only that round's examples.
+        """
+        layout = replace(self.layout, only=turn) if isinstance(self.layout, Rounds) else self.layout
+        stats: Tree = {}
+        stretches = itertools.groupby(
+            self.network.between(after, until), lambda n: (n.in_head, type(n.layer) is Custom)
+        )
+        for (_, custom), stretch in stretches:
+            nodes = tuple(stretch)
+            part = Weights(own(nodes, weights.params), own(nodes, weights.stats))
+            run = partial(self._run, after, nodes[-1].name)
+            if custom:  # on the global batch: inside, it would get one device's statistics and a repeated mask
+                x, changed = run(AlexNet(self.network), part, x, training)
+            else:
+                module = AlexNet(self.network, ops=self.kernels, placement=layout)
+                x, changed = self._on_each_device(partial(run, module), after, nodes, part, x, training)
+            stats, after = stats | changed, nodes[-1].name
+        return x, stats
 
-        return local(params, stats, x, training)
+    @staticmethod
+    def _run(
+        after: str | None, until: str, module: AlexNet, weights: Weights, x: jax.Array, training: Training | None
+    ) -> tuple[jax.Array, Tree]:
+        rngs = None
+        if training and training.key is not None:  # for a user's layers. Flax falls back on "params" for any name
+            rngs = {"params": jax.random.fold_in(training.key, 2**30 + training.places[0])}
+        y, changed = module.apply(
+            weights.variables, x, training or False, after=after, until=until, rngs=rngs, mutable="batch_stats"
+        )
+        return y, changed["batch_stats"]
+
+    def _on_each_device(
+        self, run: Any, after: str | None, nodes: tuple[Node, ...], weights: Weights, *inputs: Any
+    ) -> tuple[jax.Array, Tree]:
+        """Left to itself, XLA would give a grouped convolution the whole batch."""
+        layout, specs = self.layout, self.specs(weights)
+        x_spec = layout.output_spec(self.network.between(None, after)[-1]) if after else self.batch
+        wire = None if nodes[0].in_head else layout.wire
+
+        @jax.shard_map(
+            mesh=self.mesh, in_specs=(specs, x_spec, P()), out_specs=(layout.output_spec(nodes[-1]), specs.stats)
+        )
+        def local(weights: Weights, *inputs: Any) -> tuple[jax.Array, Tree]:
+            params = jax.tree.map(lambda p, spec: _copy(p, layout.copies(spec), wire), weights.params, specs.params)
+            return run(weights._replace(params=params), *inputs)
+
+        return local(weights, *inputs)
 
 
-def own(nodes: tuple[Node, ...], tree: Tree) -> Tree:
+def own(nodes: Sequence[Node], tree: Tree) -> Tree:
     """The part of a tree that belongs to these layers."""
     return {node.name: tree[node.name] for node in nodes if node.name in tree}
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _copy(param: jax.Array, axes: tuple[str, ...], wire: str) -> jax.Array:
-    """Each device's own copy of a parameter. Their gradients are summed here: once, and not as spectra."""
+def _copy(param: jax.Array, axes: tuple[str, ...], wire: str | None) -> jax.Array:
+    """Each device's own copy of a parameter. The copies' gradients are summed here, in the type `wire`.
+
+    Autodiff would sum them where they are first used, which on a CPU is after their larger Fourier transform.
+    """
     return lax.pcast(param, axes, to="varying")
 
 
 _copy.defvjp(
     lambda param, axes, wire: (_copy(param, axes, wire), None),
-    lambda axes, wire, _, gradient: (lax.psum(gradient.astype(wire), axes).astype(gradient.dtype),),
+    lambda axes, wire, _, g: (lax.psum(g.astype(wire or g.dtype), axes).astype(g.dtype),),
 )

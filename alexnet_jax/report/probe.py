@@ -12,7 +12,7 @@ from alexnet_jax.config import Preprocessing
 from alexnet_jax.data.dataset import Split
 from alexnet_jax.inference.scores import crops, probabilities
 from alexnet_jax.model.layers import CLASSIFIER, Network, ReLU, Tanh
-from alexnet_jax.model.modules import activations, normalise
+from alexnet_jax.model.module import AlexNet, normalise
 from alexnet_jax.model.trained import Trained, Weights
 from alexnet_jax.parallel.cluster import cache_programs
 
@@ -87,7 +87,8 @@ def _sample(trained: Trained, weights: Weights, split: Split, indices: np.ndarra
 def _respond(
     weights: Weights, images: jax.Array, network: Network, preprocessing: Preprocessing
 ) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
-    outputs, activity = activations(network, *weights, normalise(images, preprocessing)), {}
+    _, seen = AlexNet(network).apply(weights.variables, normalise(images, preprocessing), capture_intermediates=True)
+    outputs, activity = {n.name: seen["intermediates"][n.name]["__call__"][0] for n in network.nodes}, {}
     for node in network.nodes:
         if isinstance(node.layer, ReLU | Tanh):
             x = outputs[node.name]

@@ -40,7 +40,7 @@ def read_model(model: str | Path) -> Trained:
 
     import jax  # a finished run needs neither JAX nor Orbax to be read
 
-    from alexnet_jax.model.modules import weight_shapes
+    from alexnet_jax.model.module import weight_shapes
     from alexnet_jax.store.checkpoints import Checkpoints, Damaged
 
     host = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], ("data",)), jax.P())

@@ -15,7 +15,7 @@ from jax import P
 
 from alexnet_jax.console import progress
 from alexnet_jax.data.loader import batch_indices, resident_images, training_batches
-from alexnet_jax.model.modules import Training
+from alexnet_jax.model.sublayers import Training
 from alexnet_jax.model.trained import Weights
 from alexnet_jax.ops.backend import compiler_options
 from alexnet_jax.parallel.sharded import Sharded
@@ -49,7 +49,7 @@ def feed(job: Job, phase: Phase, weights: Weights, start: int, check_stop: Calla
     if job.data is None:
         return noise(job)
     if phase.step.cached:
-        return _drawn_from(job, _features(job, phase, weights, check_stop), start, job.model.layout.features)
+        return _drawn_from(job, _features(job, phase, weights, check_stop), start, job.model.batch)
     split, size = job.data.splits["train"], job.record.network.image_size
     images = resident_images(split, crop=job.config.input.crop, size=size, limit_bytes=RESIDENT_BYTES)
     if images is None:

@@ -14,7 +14,8 @@ from alexnet_jax.data.dataset import Dataset, open_dataset
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import Network
 from alexnet_jax.model.trained import Trained
-from alexnet_jax.ops.backend import choose_backend, cpu_has_bfloat16
+from alexnet_jax.ops.backend import cpu_has_bfloat16
+from alexnet_jax.ops.kernels import choose_kernels
 from alexnet_jax.parallel.cluster import everyones, host_ids
 from alexnet_jax.parallel.cost import HARDWARE, Hardware
 from alexnet_jax.parallel.planner import Plan, check_batch, rank
@@ -144,7 +145,7 @@ def settle(config: Config, devices: list[Any], earlier: Record | None) -> Job:
             config, network, classes, Preprocessing(resize, network.image_size, *colours), examples, fingerprint
         )
     plan = rank(network, config.mesh, len(devices), batch, precision, hardware, config.accumulate)[0]
-    model = Sharded(network, plan.layout, make_mesh(devices, plan.layout), choose_backend())
+    model = Sharded(network, plan.layout, make_mesh(devices, plan.layout), choose_kernels())
     return Job(record, folder, data, source, plan, model, batch, steps, precision)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from alexnet_jax.config import TORCHVISION_PREPROCESSING, Colour, Config, Preprocessing
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import CLASSIFIER, Network
-from alexnet_jax.model.modules import init_variables, weight_shapes
+from alexnet_jax.model.module import init_weights, weight_shapes
 from alexnet_jax.model.trained import Trained, Weights
 from alexnet_jax.model.variants import as_variant, build_network
 from alexnet_jax.parallel.sharded import Sharded, own
@@ -61,7 +61,7 @@ def first_weights(config: Config, model: Sharded, source: Trained | None, classe
 
     def draw(seed: jax.Array) -> Weights:
         key = jax.random.fold_in(jax.random.key(seed), 2**32 - 1)  # no step has this number
-        return missing(init_variables(model.network, key, config.model.init))
+        return missing(init_weights(model.network, key, config.model.init))
 
     shardings = model.shardings(missing(weight_shapes(model.network)))
     # Optimising the random number generators takes XLA five seconds, which only a large network repays.

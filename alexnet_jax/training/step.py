@@ -13,7 +13,8 @@ from jax import P
 from alexnet_jax.augment.pipeline import augment
 from alexnet_jax.config import Augment, Optimizer, Preprocessing
 from alexnet_jax.model.layers import CLASSIFIER
-from alexnet_jax.model.modules import Training, normalise, weight_shapes
+from alexnet_jax.model.module import normalise, weight_shapes
+from alexnet_jax.model.sublayers import Training
 from alexnet_jax.model.trained import Tree, Weights
 from alexnet_jax.ops.backend import compiler_options
 from alexnet_jax.parallel.layouts import Rounds
@@ -88,7 +89,12 @@ class Step:
     def features(self, weights: Weights, inputs: jax.Array, training: Training) -> tuple[jax.Array, Tree]:
         if self.cached:
             return inputs.astype(self.precision), {}
-        return self.model.trunk(*weights, inputs, partial(self.prepare, key=training.key), training)
+        return self.model.apply(
+            weights,
+            self.prepare(inputs, training.places, training.key),
+            training,
+            until=self.model.network.trunk_nodes[-1].name,
+        )
 
     def prepare(self, images: jax.Array, places: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """One device's uint8 crops as the network's input, augmented if there is a key."""
@@ -113,7 +119,9 @@ class Step:
         def objective(learning: Tree) -> tuple[jax.Array, tuple[Fit, Tree]]:
             now = weights._replace(params=weights.params | learning)
             features, trunk_stats = self.features(now, inputs, training)
-            logits, head_stats = self.model.head(*now, features, training)
+            logits, head_stats = self.model.apply(
+                now, features, training, after=self.model.network.trunk_nodes[-1].name
+            )
             fit = self.fit(logits, labels)
             return fit.loss, (fit, weights.stats | trunk_stats | head_stats)
 
@@ -150,7 +158,13 @@ class Step:
             return self.features(weights._replace(params=weights.params | learning), inputs, training)
 
         def head(learning: Tree, features: jax.Array, turn: int) -> tuple[jax.Array, Fit]:
-            logits, _ = self.model.head(weights.params | learning, {}, features, training, turn)
+            logits, _ = self.model.apply(
+                Weights(weights.params | learning, {}),
+                features,
+                training,
+                after=self.model.network.trunk_nodes[-1].name,
+                turn=turn,
+            )
             examples = replace(layout, only=turn).round_examples(len(labels) // self.model.mesh.size)
             fit = self.fit(logits, labels[examples])
             return fit.loss, fit
@@ -196,7 +210,7 @@ class Step:
     @cached_property
     def jitted(self) -> jax.stages.Wrapped:
         model, state = self.model, self.model.shardings(self.state_shapes)
-        inputs, everyone = model.on(model.layout.features if self.cached else model.batch), model.on(P())
+        inputs, everyone = model.on(model.batch if self.cached else model.batch), model.on(P())
         return jax.jit(
             self.__call__,
             in_shardings=(state, inputs, model.on(model.batch), everyone, model.on(P(model.mesh.axis_names))),

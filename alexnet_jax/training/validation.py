@@ -25,7 +25,7 @@ class Validator:
         prepare = Step(model, job.record.preprocessing, precision=job.precision).prepare
 
         def logits(weights: Weights, crops: jax.Array) -> jax.Array:
-            return model.head(*weights, model.trunk(*weights, crops, prepare)[0])[0]
+            return model.apply(weights, prepare(crops, None))[0]
 
         self.logits = jax.jit(
             logits, out_shardings=model.on(P()), compiler_options=compiler_options(job.config.deterministic)

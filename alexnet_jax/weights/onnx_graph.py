@@ -11,8 +11,8 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.model import layers
 from alexnet_jax.model.layers import Node
 from alexnet_jax.model.trained import Trained
-from alexnet_jax.ops.lrn import REACH
 from alexnet_jax.ops.pooling import averaging
+from alexnet_jax.ops.reference import REACH
 from alexnet_jax.weights.metadata import describe
 
 OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use

@@ -13,12 +13,11 @@ from safetensors.numpy import load_file, save_file
 import alexnet_jax
 from alexnet_jax.config import TORCHVISION_PREPROCESSING, Augment, Model, Optimizer
 from alexnet_jax.errors import UserError
-from alexnet_jax.model.modules import activations
 from alexnet_jax.model.variants import build_network
-from alexnet_jax.ops.backend import choose_backend
+from alexnet_jax.ops.kernels import CPU
 from alexnet_jax.training.step import Controls, Weights
 from alexnet_jax.weights.files import read_weights, write_weights
-from tests.steps import forward, make_step
+from tests.steps import activations, forward, make_step
 from tests.weights import examples
 
 # What PyTorch computes from examples.py. test_the_pinned_values_are_pytorchs keeps them honest.
@@ -77,7 +76,7 @@ def test_an_export_has_torchvisions_tensors_and_reads_back(folder, imported):
 def test_ten_sgd_steps_give_the_pinned_losses(imported, layout, devices):
     optimizer = Optimizer("sgd", examples.MOMENTUM, examples.DECAY, decay_biases=True)
     network = build_network(Model("torchvision", dropout=0.0), 7)
-    step = make_step(network, layout, model=devices, backend=choose_backend(128), optimizer=optimizer)
+    step = make_step(network, layout, model=devices, backend=CPU, optimizer=optimizer)
     step = dataclasses.replace(step, preprocessing=TORCHVISION_PREPROCESSING, augmentation=Augment(flip=False))
     state, losses = jax.tree.map(np.array, step.begin(Weights(imported.params, {}))), []
     for i, (images, labels) in enumerate(examples.batches()):
