@@ -39,7 +39,7 @@ def evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         fields = {name: value for name, value in asdict(scores).items() if name not in ("confusions", "classes")}
         print(json.dumps(fields | {"unknown_classes": unknown}))
     else:
-        output(str(scores), *scores.by_class(scores.classes if options.per_class else 10).splitlines())
+        output(str(scores), *scores.by_class(scores.classes if options.per_class else 10))
 
 
 def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:

@@ -4,16 +4,22 @@ import json
 from pathlib import Path
 from typing import Any
 
-from alexnet_jax.inference.scores import Scores
-from alexnet_jax.store.folder import RESULTS, reading
+from alexnet_jax.inference.scores import Scores, class_counts
+from alexnet_jax.store.folder import RESULTS, read_record, reading
+
+CHOSEN = "the model was chosen on these images, so the score is optimistic"
 
 
 def read_results(folder: Path) -> dict[str, Any]:
-    """Empty until the run finishes."""
+    """Empty until the run finishes. `chosen_on` is the split, if any, on which the model beat the run's last."""
     if not (folder / RESULTS).exists():
         return {}
+    record = read_record(folder)
     with reading(folder / RESULTS):
         results = json.loads((folder / RESULTS).read_bytes())
         for fields in results["scores"].values():
+            fields.setdefault("counts", class_counts(fields["confusions"], record.classes))  # format 1 has none
             str(Scores(**fields))  # fails if one is missing, or is not a number
-        return {"step": int(results["step"]), "scores": results["scores"], "mesh": results.get("mesh")}
+        step = int(results["step"])
+        chosen_on = results.get("chosen_on", "val" if step != record.config.steps else None)
+        return {"step": step, "scores": results["scores"], "mesh": results.get("mesh"), "chosen_on": chosen_on}
