@@ -1,5 +1,5 @@
 #!/bin/bash
-# Train on a Slurm cluster, saving and requeueing before each time limit. From the checkout:
+# Train on a Slurm cluster, saving and requeueing at each time limit or preemption. From the checkout:
 #
 #   sbatch launch/slurm.sbatch --config imagenet_8gpu --data /data/imagenet --out /shared/runs/alexnet
 #
@@ -18,18 +18,21 @@
 
 # scancel passes a signal to the tasks and not to this script. srun, signalled itself, would kill them unsaved.
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+# Slurm signals this script only once it has cancelled or requeued the job itself. The tasks still need time to save.
+trap 'ended=1' TERM
 
-# Without --kill-on-bad-exit: a task that has saved must not end those still saving. If one dies, JAX ends the rest.
-srun --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+# A task that has saved must not end those still saving, but none may wait long for one that has gone.
+srun --kill-on-bad-exit=0 --wait=30 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
     "${PYTHON:-.venv/bin/python}" -m alexnet_jax train "$@" &
 run=$!
+while kill -0 $run 2> /dev/null; do
+    wait $run # a signal cuts it short
+done
 wait $run
 status=$?
-if [[ -n $out_of_time ]]; then
-    wait $run  # the signal cut the first wait short
-    status=$?
-    if ((status != 0)); then
-        exec scontrol requeue "$SLURM_JOB_ID"
-    fi
+
+# 143 means that the tasks got SIGTERM, as they do when a preemption's grace time begins.
+if [[ -z $ended ]] && ((status == 143 || (out_of_time && status != 0))); then
+    exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status

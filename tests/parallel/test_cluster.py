@@ -1,53 +1,126 @@
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import jax
 import pytest
 
+from alexnet_jax.errors import UserError
+from alexnet_jax.gpus import BUILDS
 from alexnet_jax.parallel import cluster
 
 
-@pytest.mark.parametrize(
-    "tasks, visible, local_id, claimed",
-    [(2, "0,1,2,3", 0, [0, 1, 2, 3]), (8, "0,1,2,3", 2, [2]), (4, "0,1,2,3", 1, [2, 3]), (8, "0", 2, [0])],
-    ids=["one task a node", "one a GPU", "two a node", "one a GPU, bound by Slurm"],
-)
-def test_slurm_tasks_claim_every_gpu_once(monkeypatch, tasks, visible, local_id, claimed):
-    job = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_NUM_NODES": 2, "SLURM_GPUS_ON_NODE": 4}
-    for name, value in (job | {"SLURM_LOCALID": local_id, "CUDA_VISIBLE_DEVICES": visible}).items():
-        monkeypatch.setenv(name, str(value))
+@pytest.fixture
+def initialize(monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", initialize := Mock())
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: initialize.called)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    return initialize
+
+
+def test_a_slurm_task_joins_once_with_its_share_and_starts_no_processes(initialize):
+    os.environ |= {"SLURM_STEP_NUM_TASKS": "6", "SLURM_STEP_TASKS_PER_NODE": "4,2", "SLURM_NODEID": "0"}
+    os.environ |= {"SLURM_LOCALID": "3", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
     cluster.join_slurm()
-    assert initialize.call_args.kwargs["local_device_ids"] == claimed
+    cluster.join_slurm()
+    assert [call.kwargs["local_device_ids"] for call in initialize.call_args_list] == [[3]]
+    with pytest.raises(UserError, match=r"6 tasks.*--ntasks-per-node"):
+        cluster.refuse_processes_under_slurm()
 
 
 @pytest.mark.parametrize("variables", [{}, {"SLURM_NTASKS": "4"}, {"SLURM_STEP_NUM_TASKS": "1"}])
-def test_a_lone_process_keeps_all_its_devices_and_joins_nobody(monkeypatch, variables):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(jax.distributed, "initialize", initialize := Mock())
+def test_a_lone_process_keeps_all_its_devices_and_joins_nobody(initialize, variables):
+    os.environ |= variables
+    cluster.refuse_processes_under_slurm()
     cluster.join_slurm()
     assert not initialize.called and len(cluster.start()) == 8
 
 
-@pytest.mark.parametrize("warned, status, requeued", [(True, 143, True), (True, 0, False), (False, 1, False)])
-def test_the_batch_script_requeues_only_a_run_that_it_stopped(tmp_path, warned, status, requeued):
-    """Stand-ins for Slurm's commands: srun sends the time limit's warning, and waits to be told to stop."""
-    wait = f'trap "exit {status}" USR2; echo $$ > srun.pid; kill -USR1 $PPID; for _ in $(seq 99); do sleep 0.1; done'
+def test_processes_with_unequal_shares_are_refused(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 3)
+    monkeypatch.setattr(jax, "local_devices", lambda process: jax.devices()[: 1 + process // 2])
+    with pytest.raises(UserError, match=r"\[1, 1, 2\] devices"):
+        cluster.start()
+
+
+def test_a_gpu_that_cannot_be_used_is_explained_and_one_that_can_keeps_nccl_on_loopback(initialize, monkeypatch):
+    def start(first_device):
+        monkeypatch.setattr(jax, "local_devices", Mock(side_effect=[first_device]))
+        cluster._start_gpus()
+
+    monkeypatch.setattr(cluster, "why_gpus_are_unused", lambda: "The cause.")
+    monkeypatch.setattr(cluster, "installed_build", lambda: BUILDS[0])
+    monkeypatch.setattr(cluster, "note", note := Mock())
+    for failure in (RuntimeError("Unable to initialize"), [SimpleNamespace(platform="gpu", compute_capability="7.0")]):
+        with pytest.raises(UserError, match="The cause"):
+            start(failure)
+    start([SimpleNamespace(platform="cpu")])
+    note.assert_called_once_with("Using the CPU. The cause.")
+    assert "NCCL_SOCKET_IFNAME" not in os.environ
+    start([SimpleNamespace(platform="gpu", compute_capability="10.0")])
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "=lo"
+
+
+MEMBER = """
+import os, socket, sys, time
+import jax
+from alexnet_jax.parallel import cluster
+
+port, index, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+cluster.LEAVING_SECONDS = 0.5
+cluster.join_local(port, index, 2, use_gpus=False)
+print(os.environ["NCCL_SOCKET_IFNAME"])
+for host, cache in [("a", "shared"), (f"a{index}", "shared"), ("a", f"own{index}")]:
+    socket.gethostname = lambda: host
+    jax.config.update("jax_enable_compilation_cache", True)
+    jax.config.update("jax_compilation_cache_dir", f"{folder}/{cache}")
+    cluster.start()
+    print(jax.config.jax_enable_compilation_cache, flush=True)
+if index == 1:
+    raise ValueError("a fault in the user's script")
+time.sleep(100)
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_agree_about_the_cache_and_one_that_fails_does_not_wait_for_the_other(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    commands = [[sys.executable, "-c", MEMBER, str(port), str(index), tmp_path] for index in (0, 1)]
+    first, second = (subprocess.Popen(command, **pipes) for command in commands)
+    try:
+        output, errors = second.communicate(timeout=80)
+        assert second.returncode == 1 and "a fault in the user's script" in errors
+    finally:
+        first.kill(), second.kill()
+    for said in (output, first.communicate()[0]):
+        assert [line for line in said.splitlines() if "Gloo" not in line] == ["=lo", "True", "False", "False"]
+
+
+@pytest.mark.parametrize(
+    "signal, status, requeued",
+    [("USR1", 143, True), ("USR1", 1, True), ("USR1", 0, False), ("", 143, True), ("TERM", 143, False), ("", 1, False)],
+    ids=["time limit", "time limit, unsaved", "finished just in time", "preempted", "cancelled", "failed"],
+)
+def test_the_batch_script_waits_for_its_tasks_and_requeues_an_interrupted_run(tmp_path, signal, status, requeued):
+    """Stand-ins for Slurm's commands. benchmarks/slurm.py runs these cases on a real Slurm."""
     commands = {
-        "srun": wait if warned else f"exit {status}",
-        "scancel": 'echo "$@" > cancelled; kill -USR2 $(cat srun.pid)',
+        "srun": f"{f'kill -{signal} $PPID' if signal else ''}\nsleep 0.2; touch saved; exit {status}",
+        "scancel": 'echo "$@" > cancelled',
         "scontrol": 'echo "$@" > requeued',
     }
     for name, text in commands.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{text}\n")
         (tmp_path / name).chmod(0o755)
     script = Path(__file__).parents[2] / "launch" / "slurm.sbatch"
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "PYTHON": sys.executable}
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
     done = subprocess.run(["bash", script, "--config", "imagenet_8gpu"], cwd=tmp_path, env=environment, timeout=30)
-    assert (tmp_path / "requeued").exists() == requeued
+    assert (tmp_path / "saved").exists() and (tmp_path / "requeued").exists() == requeued
     assert done.returncode == (0 if requeued else status)
-    assert not warned or (tmp_path / "cancelled").read_text() == "--signal=TERM 7\n"
+    assert signal != "USR1" or (tmp_path / "cancelled").read_text() == "--signal=TERM 7\n"
