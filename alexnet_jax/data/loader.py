@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from alexnet_jax.data.cores import cores
-from alexnet_jax.data.crops import CROPS, center_crop
+from alexnet_jax.data.crops import Crop as Cropping
 from alexnet_jax.data.pack import Split
 
 MAX_THREADS = 16  # by default: more would mostly queue for the GIL
@@ -49,14 +49,15 @@ def training_batches(
     workers: int | None = None,
 ) -> Batches:
     """For ever from step `start`: uint8 (n, size, size, 3) crops and labels, for `rows` of each batch."""
-    cut, numbers = CROPS[crop]
+    cropping = Cropping(crop, size, split.resize)
 
     def plan(step: int) -> Plan:
         indices = batch_indices(len(split), seed=seed, step=step, batch_size=batch_size)[rows]
-        draws = np.random.default_rng([seed, CROP, step]).random((batch_size, numbers))[rows]
+        draws = np.random.default_rng([seed, CROP, step]).random((batch_size, cropping.draws))[rows]
+        boxes = cropping.boxes(split.rows["height"][indices], split.rows["width"][indices], draws).tolist()
 
         def image(row: int) -> np.ndarray:
-            return cut(split.stored(indices[row]), split.resize, size, draws[row].tolist())
+            return cropping.cut(split.stored(indices[row]), boxes[row])
 
         return split.labels[indices], image
 
@@ -83,8 +84,9 @@ def resident_images(split: Split, *, crop: Crop, size: int, limit_bytes: int) ->
     if len(split) * size * size * 3 > limit_bytes or not (crop == "center" or (crop == "random" and no_margin)):
         return None
     images = np.empty((len(split), size, size, 3), np.uint8)
-    for index in range(len(split)):
-        images[index] = center_crop(split.stored(index), split.resize, size, ())
+    centre = Cropping("center", size, split.resize)
+    for index, box in enumerate(centre.boxes(split.rows["height"], split.rows["width"], np.empty(0)).tolist()):
+        images[index] = centre.cut(split.stored(index), box)
     return images
 
 

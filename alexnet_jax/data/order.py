@@ -1,0 +1,87 @@
+"""Which examples make up a batch: a function of the seed and the step, whatever the devices.
+
+A seeded shuffle deals the examples once into stripes. Each run of batch / stripes rows draws from a stripe of its own,
+which is reshuffled in each of its epochs. So a device needs only the stripes of its rows.
+"""
+
+import threading
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+STRIPE_EXAMPLES = 100  # at least, so that stripes' sizes differ by 1% at most
+SHUFFLE, CROP, DEAL, SHUFFLE_LONGER = range(4)  # streams of random numbers
+
+
+def choose_stripes(count: int, batch: int) -> int:
+    """The largest divisor of the batch size that leaves enough of `count` examples in each stripe."""
+    most = max(1, min(batch, count // STRIPE_EXAMPLES))
+    return next(stripes for stripes in range(most, 0, -1) if batch % stripes == 0)
+
+
+def held_stripes(stripes: int, shard: int, shards: int) -> range:
+    """The stripes that one of a batch's equal shards draws from."""
+    return range(shard * stripes // shards, -(-(shard + 1) * stripes // shards))
+
+
+@dataclass(frozen=True)
+class Order:
+    count: int  # of examples
+    batch: int
+    seed: int
+    stripes: int
+    _shuffling: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.batch % self.stripes or self.stripes > self.count:
+            raise ValueError(f"{self.count} examples in batches of {self.batch} cannot make {self.stripes} stripes")
+
+    @cached_property
+    def _dealt(self) -> np.ndarray:
+        """The examples, stripe after stripe. The first count % stripes of them hold one more than the others."""
+        if self.stripes == 1:
+            return np.arange(self.count)
+        return np.random.default_rng([self.seed, DEAL]).permutation(self.count)
+
+    def members(self, stripes: range) -> np.ndarray:
+        """The examples in some stripes, sorted."""
+        length, longer = divmod(self.count, self.stripes)
+        start, stop = (stripe * length + min(stripe, longer) for stripe in (stripes.start, stripes.stop))
+        return np.sort(self._dealt[start:stop])
+
+    def examples(self, steps: range) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's example, and how often it was drawn before. Both are (steps, batch)."""
+        length, longer = divmod(self.count, self.stripes)
+        rows = self.batch // self.stripes
+        start, stop = steps.start * rows, steps.stop * rows  # in each stripe's endless run of epochs
+        places, epochs = np.empty((2, self.stripes, stop - start), np.int64)
+        groups = [(0, longer, length + 1, SHUFFLE_LONGER), (longer, self.stripes, length, SHUFFLE)]
+        with self._shuffling:  # or at an epoch's end every thread would shuffle
+            for first, last, size, stream in groups if longer else groups[1:]:
+                parts = [
+                    _shuffled(last - first, size, self.seed, stream, e)[:, max(start - e * size, 0) : stop - e * size]
+                    for e in range(start // size, (stop - 1) // size + 1)
+                ]
+                places[first:last] = first * (length + 1) + np.concatenate(parts, axis=1)
+                epochs[first:last] = np.arange(start, stop) // size
+
+        def by_step(values: np.ndarray) -> np.ndarray:
+            return values.reshape(self.stripes, len(steps), rows).swapaxes(0, 1).reshape(len(steps), self.batch)
+
+        return self._dealt[by_step(places)], by_step(epochs)
+
+    def draws(self, steps: range, numbers: int) -> np.ndarray:
+        """Random numbers from 0 to 1 for each row's crop: (steps, batch, numbers)."""
+        draws = np.empty((len(steps), self.batch, numbers))
+        if numbers:
+            for step, out in zip(steps, draws, strict=True):
+                np.random.default_rng([self.seed, CROP, step]).random(out=out)
+        return draws
+
+
+@lru_cache(maxsize=4)
+def _shuffled(stripes: int, size: int, seed: int, stream: int, epoch: int) -> np.ndarray:
+    """The numbers up to stripes × size, a row for each stripe, shuffled within the rows."""
+    places = np.arange(stripes * size).reshape(stripes, size)
+    return np.random.default_rng([seed, stream, epoch]).permuted(places, axis=1, out=places)

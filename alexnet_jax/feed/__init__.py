@@ -1,0 +1,1 @@
+"""Batches on the devices: cut from images that stay there, or streamed from the host."""
