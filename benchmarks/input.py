@@ -1,6 +1,7 @@
 """The speed of packing and loading.
 
 python benchmarks/input.py speed FOLDER    class folders of real JPEGs, beside torchvision (TORCH_PYTHON)
+python benchmarks/input.py tables          the host's work for a step whose images are on the device
 python benchmarks/input.py scale           time and memory with up to 1.3 million tiny pictures
 """
 
@@ -22,9 +23,11 @@ from PIL import Image
 
 from alexnet_jax.config import Input
 from alexnet_jax.data.cores import cores
+from alexnet_jax.data.crops import Crop
 from alexnet_jax.data.dataset import open_dataset
 from alexnet_jax.data.images import find_pictures
-from alexnet_jax.data.loader import training_batches
+from alexnet_jax.data.memory import in_memory_split
+from alexnet_jax.data.order import choose_stripes
 
 BATCH = 128
 
@@ -49,21 +52,45 @@ def pack(folder: Path, encoding: str, resize: int):
     return dataset.path, time.perf_counter() - start
 
 
-def delivered(path: Path, crop: str, seconds: float = 3.0) -> float:
-    """Images/s that arrive on the device, over at least an epoch, from a pack in the page cache."""
-    import jax
+def feed_of(split, batch: int, place: str, workers: int | None = None):
+    import jax  # late, to keep it out of the memory that packing is charged with
 
+    from alexnet_jax.feed.training import Feed
+
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "data"), jax.P())
+    stripes = choose_stripes(len(split), batch)
+    return closing(Feed(split, sharding, batch=batch, seed=0, stripes=stripes, place=place, workers=workers))
+
+
+def timed(batches, seconds: float, least: int = 0) -> tuple[float, float]:
+    """Steps a second, and this process's CPU seconds a step, over at least so many seconds and steps."""
+    steps, start, cpu = 0, time.perf_counter(), time.process_time()
+    while steps < least or time.perf_counter() - start < seconds:
+        next(batches).result()
+        steps += 1
+    return steps / (time.perf_counter() - start), (time.process_time() - cpu) / steps
+
+
+def delivered(path: Path, crop: str, workers: int) -> tuple[float, float]:
+    """Images/s that arrive on the device from a pack in the page cache, and the trainer's CPU seconds for each."""
     split = open_dataset(str(path), Input(), resize=256).splits["train"]
     with split.path.open("rb") as records:  # torchvision's files are cached too; else this times the disk
         while records.read(2**22):
             pass
-    with closing(training_batches(split, crop=crop, size=224, seed=0, batch_size=BATCH, start=0)) as batches:
-        jax.block_until_ready(jax.device_put(next(batches)))
-        count, start = 0, time.perf_counter()
-        while count < len(split) or time.perf_counter() - start < seconds:
-            jax.block_until_ready(jax.device_put(next(batches)))
-            count += BATCH
-        return count / (time.perf_counter() - start)
+    with feed_of(split, BATCH, "host", workers) as feed:
+        batches = feed.batches(Crop(crop, 224, 256), 0)
+        timed(batches, 1.0)  # the workers start
+        steps, cpu = timed(batches, 3.0, least=len(split) // BATCH)
+    return steps * BATCH, cpu / BATCH
+
+
+def loaded(path: Path) -> float:
+    """Images/s that are decoded into pages on the device, from the call to its end."""
+    split = open_dataset(str(path), Input(), resize=256).splits["train"]
+    with feed_of(split, BATCH, "device") as feed:
+        start = time.perf_counter()
+        feed.load(lambda: None)
+        return len(split) / (time.perf_counter() - start)
 
 
 def speed(source: Path, scratch: Path, count: int) -> None:
@@ -84,7 +111,25 @@ def speed(source: Path, scratch: Path, count: int) -> None:
         size = (path / "train.records").stat().st_size / count / 1000
         report(f"packing as {encoding}, {size:.0f} kB each", count / seconds, "random")
         for crop in ("random", "resized"):
-            report(f"{encoding} pack, {crop} crops", delivered(path, crop), crop)
+            rate, cpu = delivered(path, crop, cores())
+            report(f"{encoding} pack, {crop} crops, {cpu * 1e6:.1f} µs of the trainer's CPU each", rate, crop)
+        if encoding == "jpeg":
+            one, every = (delivered(path, "random", workers)[0] for workers in (1, cores()))
+            print(f"one worker: {one:,.0f} images/s; {cores()} make {every / one:.2f}× that", flush=True)
+            print(f"loading onto the device: {loaded(path):,.0f} images/s", flush=True)
+
+
+def tables(count: int) -> None:
+    """Images of 8×8 pixels stand for ImageNet's: the host's work depends only on their number."""
+    images = np.broadcast_to(np.uint8(0), (count, 8, 8, 3))
+    split = in_memory_split((images, np.arange(count) % 1000), resize=8, classes=None)
+    for batch in (8, 1024, 8192):
+        with feed_of(split, batch, "device", workers=0) as feed:
+            feed.load(lambda: None)
+            for crop in ("center", "random", "resized"):
+                with closing(feed.batches(Crop(crop, 7, 8), 0)) as batches:
+                    steps, cpu = timed(batches, 1.0)
+                print(f"batch {batch}, {crop}: {cpu * 1e6:,.0f} µs of CPU a step, {steps * batch:,.0f} images/s")
 
 
 def peak_megabytes() -> float:
@@ -99,12 +144,12 @@ def load_tiny(path: Path):
     """Seconds to the first batch, and peak memory after a tenth of an epoch, after one and after two."""
     start = time.perf_counter()
     split = open_dataset(str(path), Input(), resize=8).splits["train"]
-    with closing(training_batches(split, crop="random", size=8, seed=0, batch_size=1000, start=0)) as batches:
-        next(batches)
+    with feed_of(split, 1000, "host") as feed:
+        batches = feed.batches(Crop("random", 8, 8), 0)
+        next(batches).result()
         first, peaks = time.perf_counter() - start, []
         for epochs in (0.1, 0.9, 1):
-            for _ in range(int(epochs * len(split) / 1000)):
-                next(batches)
+            timed(batches, 0, least=max(1, int(epochs * len(split) / 1000)))
             peaks.append(round(peak_megabytes()))
     return first, peaks
 
@@ -130,14 +175,16 @@ def scale(scratch: Path, most: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "scale"])
+    parser.add_argument("what", choices=["speed", "tables", "scale"])
     parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--count", type=int, help="files: 20,000 for speed and 1,300,000 for scale")
+    parser.add_argument("--count", type=int, help="files: 20,000 for speed, and otherwise 1,300,000")
     options = parser.parse_args()
     if options.what == "speed" and not (options.folder and "TORCH_PYTHON" in os.environ):
         parser.error("speed needs a FOLDER of class folders, and TORCH_PYTHON set to a Python with torchvision")
     with tempfile.TemporaryDirectory() as scratch:
         if options.what == "speed":
             speed(options.folder, Path(scratch), options.count or 20_000)
+        elif options.what == "tables":
+            tables(options.count or 1_300_000)
         else:
             scale(Path(scratch), options.count or 1_300_000)

@@ -74,7 +74,11 @@ class Order:
     def draws(self, steps: range, numbers: int) -> np.ndarray:
         """Random numbers from 0 to 1 for each row's crop: (steps, batch, numbers)."""
         draws = np.empty((len(steps), self.batch, numbers))
-        if numbers:
+        if self.stripes > 1:  # one long stream, since seeding a generator costs more than a small batch does
+            stream = np.random.PCG64([self.seed, CROP])
+            stream.advance(steps.start * self.batch * numbers)
+            np.random.Generator(stream).random(out=draws)
+        elif numbers:  # as in format-1 runs
             for step, out in zip(steps, draws, strict=True):
                 np.random.default_rng([self.seed, CROP, step]).random(out=out)
         return draws

@@ -43,6 +43,7 @@ def test_a_step_is_the_same_alone_and_among_others_and_changes_with_seed_and_epo
     order = Order(803, 16, seed=0, stripes=8)
     together = order.examples(range(120))[0]
     np.testing.assert_array_equal(together, [order.examples(range(step, step + 1))[0][0] for step in range(120)])
+    np.testing.assert_array_equal(order.draws(range(9), 22)[7:], order.draws(range(7, 9), 22))
     assert (together != Order(803, 16, seed=1, stripes=8).examples(range(120))[0]).mean() > 0.9
     assert (together[:50, -1] != together[50:100, -1]).mean() > 0.9  # the last stripe's epoch is 50 steps
 

@@ -1,6 +1,10 @@
 import itertools
 import re
+import socket
+import subprocess
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,5 +110,52 @@ def test_a_store_of_more_than_four_gibibytes_crops_rightly(tmp_path):
             expected = take(feed_of(split, batch=500), crop, range(1))
             inputs = next(feed.batches(crop, 0)).result()
             batch = compiled_cut(feed, crop)(inputs, np.int32(0))
-            assert inputs["pages"].nbytes > 2**32 and expected["label"].max() * images[0].size > 2**32
+            assert inputs["pages"].nbytes > 2**32 and int(expected["label"].max()) * images[0].size > 2**32
             np.testing.assert_allclose(np.int32(batch["image"]), expected["image"][0], atol=crop.resize != 1000)
+
+
+MEMBER = """
+import sys, jax, numpy as np
+from pathlib import Path
+from jax.experimental.multihost_utils import process_allgather
+from alexnet_jax.data import pages
+from alexnet_jax.data.crops import Crop
+from alexnet_jax.data.pack import Split
+from alexnet_jax.feed.place import choose_place
+from alexnet_jax.feed.views import Views
+from alexnet_jax.parallel.cluster import join_local
+from tests.feed.pictures import compiled_cut, feed_of, on
+
+port, index, records, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), Path(sys.argv[4])
+jax.config.update("jax_num_cpu_devices", 3)
+join_local(port, index, 2, use_gpus=False)
+rows, crop, pages.PAGE_BYTES = np.load(folder / "rows.npy"), Crop("random", 8, 12), 25_000
+split, seen = Split(records, rows, rows["label"].copy(), 12, b"", []), {}
+assert choose_place("auto", split, on(6), stripes=8, reserved_bytes=index * 10**15) == "host"
+for place, sharding in (("host", on(6)), ("device", on(3, 2, jax.P("data")))):
+    feed = feed_of(split, sharding, place=place)
+    feed.load(lambda: process_allgather(np.int32(0)))  # hangs unless both call it equally often
+    batch = compiled_cut(feed, crop)(next(feed.batches(crop, 30)).result(), np.int32(30))
+    seen[place] = process_allgather(batch["image"], tiled=True)
+    feed.close()
+views = Views(split, on(6), batch=798, place="host", workers=0)  # the second process ends with padding alone
+seen["labels"] = np.concatenate([process_allgather(labels, tiled=True) for _, labels in views])
+np.savez(folder / f"{index}.npz", **seen)
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_see_the_batches_of_one(split, unbroken, tmp_path):
+    np.save(tmp_path / "rows.npy", split.rows)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    commands = [[sys.executable, "-c", MEMBER, port, index, split.path, tmp_path] for index in "01"]
+    members = [subprocess.Popen(command, cwd=Path(__file__).parents[2]) for command in commands]
+    try:
+        assert [member.wait(100) for member in members] == [0, 0]
+    finally:
+        for member in members:
+            member.kill()
+    for seen in (np.load(tmp_path / f"{index}.npz") for index in "01"):
+        np.testing.assert_array_equal([seen["host"], seen["device"]], [unbroken["image"][30]] * 2)
+        assert seen["labels"].tolist() == [*range(803)] + [-1] * 793
