@@ -27,8 +27,12 @@ def load(
     allowed: Mapping[tuple[str, str], Any],
     persistent_load: Callable[[Any], Any] | None = None,
     encoding: str = "latin1",
+    stand_in: Callable[[str], Any] | None = None,
 ) -> Any:
-    """The next pickle in `file`. It can import nothing: each (module, name) is looked up in `allowed`."""
+    """The next pickle in `file`. It can import nothing: each (module, name) is looked up in `allowed`.
+
+    Any other name is refused, unless `stand_in("module.name")` gives something to put in its place.
+    """
     name = getattr(file, "name", None) or "The file"
 
     nesting: dict[int, int] = {}  # by a tuple's id
@@ -39,11 +43,13 @@ def load(
         read: Callable[[int], bytes]
 
         def find_class(self, module: str, attribute: str) -> Any:
-            if (module, attribute) not in allowed:
-                if not self.read(1):
-                    raise EOFError  # the name itself was cut short
-                raise Forbidden(name, f"{module}.{attribute}")
-            return allowed[module, attribute]
+            if (module, attribute) in allowed:
+                return allowed[module, attribute]
+            if stand_in and (inert := stand_in(f"{module}.{attribute}")):
+                return inert
+            if not self.read(1):
+                raise EOFError  # the name itself was cut short
+            raise Forbidden(name, f"{module}.{attribute}")
 
         def build(self) -> None:
             if any(self.stack[-2] is shared for shared in allowed.values()):

@@ -4,20 +4,20 @@ import argparse
 from pathlib import Path
 
 from alexnet_jax.cli.options import MODEL
-from alexnet_jax.console import printable
-from alexnet_jax.errors import UserError
+from alexnet_jax.console import output
 
 
 def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
-    parser.add_argument("out", type=Path, metavar="OUT.safetensors|OUT.onnx")
-    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    parser.add_argument("out", type=Path, metavar="OUT", help="NAME.py (a PyTorch module), .onnx or .safetensors")
+    parser.add_argument(
+        "--precision", choices=("float32", "float16", "int8"), default="float32", help="of an ONNX file's weights"
+    )
+    parser.add_argument("--classes", type=Path, metavar="FILE", help="the classes' names, one a line, in order")
+    parser.add_argument("--force", action="store_true", help="replace files that exist")
     options = parser.parse_args(arguments)
-    if options.out.exists() and not options.force:
-        raise UserError(f"{options.out} exists. Choose another name, or replace it with --force.")
 
-    from alexnet_jax.store.models import whole_model
-    from alexnet_jax.weights.files import write_weights
+    from alexnet_jax.store import models
 
-    write_weights(whole_model(options.model), options.out)
-    print(printable(f"Wrote {options.out}"))
+    files, opens_in = models.export(**vars(options))
+    output(f"Wrote {' and '.join(map(str, files))}", opens_in)

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from alexnet_jax.errors import UserError
-from alexnet_jax.model.layers import Shape
+from alexnet_jax.model.layers import Node, Shape
 
 FLOATS = (np.float32, np.float16, ml_dtypes.bfloat16, np.float64)
 DAMAGED = "it is damaged or cut short. Fetch or save it again"
@@ -17,6 +17,11 @@ ALIGNMENT = 64  # at which JAX on a CPU uses an array where it lies
 
 class Unusable(UserError):
     """What is wrong with a file, and the fix. `read_weights` puts the file's name before it."""
+
+
+def untranslatable(node: Node, target: str) -> UserError:
+    kind = getattr(node.layer, "kind", node.name)
+    return UserError(f"{kind} ({node.name}) is a Flax layer of your own, which {target} lacks. Export as .safetensors.")
 
 
 def map_file(path: Path) -> np.ndarray:
@@ -37,6 +42,8 @@ def first_misfit(tensors: dict[str, Any], shapes: dict[str, Shape]) -> str | Non
 
 def own(view: np.ndarray) -> np.ndarray:
     """A contiguous float32 copy. It is read-only, because a device array may come to share its memory."""
+    if not view.ndim:
+        return own(view[None]).reshape(())
     size = 4 * math.prod(view.shape)
     room = np.empty(size + ALIGNMENT, np.uint8)
     copy = room[-room.ctypes.data % ALIGNMENT :][:size].view(np.float32).reshape(view.shape)

@@ -1,7 +1,8 @@
 """A table as an ONNX graph: normalised float32 `images` (N, 3, H, W) in, and `logits` out."""
 
+import hashlib
 from dataclasses import dataclass, field
-from typing import Any, assert_never
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from alexnet_jax.model.layers import Node
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.ops.pooling import averaging
 from alexnet_jax.ops.reference import REACH
+from alexnet_jax.weights.arrays import untranslatable
 from alexnet_jax.weights.metadata import describe
 
 OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use
@@ -21,21 +23,40 @@ LRN_CHANNELS = 2 * REACH + 1
 
 @dataclass
 class Graph:
+    precision: str
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     constants: list[onnx.TensorProto] = field(default_factory=list)
 
     def add(self, operator: str, name: str, *inputs: Any, **attributes: Any) -> str:
-        """A node, named like its output. Inputs are other nodes' names, or float arrays."""
+        """A node, named like its output. Inputs are other nodes' names, or arrays."""
         names = [x if isinstance(x, str) else f"{name}.{i}" for i, x in enumerate(inputs)]
         for label, x in zip(names, inputs, strict=True):
             if not isinstance(x, str):
-                self.constants.append(numpy_helper.from_array(np.asarray(x, np.float32), label))
+                stored = x.dtype if getattr(x, "dtype", None) in (np.float16, np.int8) else np.float32
+                self.constants.append(numpy_helper.from_array(np.asarray(x, stored), label))
         self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
         return name
 
+    def kernel(self, name: str, values: np.ndarray, outputs: int) -> Any:
+        """A kernel, stored in the graph's precision and widened to float32. `outputs` is its axis of filters or units.
 
-def to_onnx(trained: Trained) -> onnx.ModelProto:
-    network, graph, x = trained.network, Graph(), "images"
+        Runtimes fold these nodes into a constant as they load. DequantizeLinear would be run again for every batch.
+        """
+        if self.precision == "float32":
+            return values
+        if self.precision == "float16":
+            if np.abs(values).max() > np.finfo(np.float16).max:
+                raise UserError(f"{name} has weights too large for float16. Export as float32 or int8.")
+            return self.add("Cast", f"{name}_kernel", values.astype(np.float16), to=onnx.TensorProto.FLOAT)
+        others = tuple(axis for axis in range(values.ndim) if axis != outputs)
+        step = np.maximum(np.abs(values).max(others, keepdims=True) / 127, np.finfo(np.float32).tiny)
+        steps = self.add("Cast", f"{name}_steps", np.rint(values / step).astype(np.int8), to=onnx.TensorProto.FLOAT)
+        return self.add("Mul", f"{name}_kernel", steps, step)
+
+
+def to_onnx(trained: Trained, precision: str) -> bytes:
+    """The file's bytes. Its last 66 are the metadata's `sha256`: the digest of all before them, as a JSON string."""
+    network, graph, x = trained.network, Graph(precision), "images"
     if 4 * sum(node.size for node in network.nodes) > 0.99 * 2**31:
         raise UserError("These weights pass ONNX's limit of 2 GB. Export them as .safetensors.")
     for node in network.nodes:
@@ -55,7 +76,10 @@ def to_onnx(trained: Trained) -> onnx.ModelProto:
         producer_name="alexnet-jax",
     )
     helper.set_model_props(model, describe(trained))
-    return model
+    # Protocol buffers that are written one after another read as one, so this entry is sure to come last.
+    seal = onnx.ModelProto(metadata_props=[onnx.StringStringEntryProto(key="sha256", value=66 * " ")])
+    content = model.SerializeToString() + seal.SerializeToString()[:-66]
+    return content + f'"{hashlib.sha256(content).hexdigest()}"'.encode()
 
 
 def _add_layer(graph: Graph, node: Node, x: str, weights: dict[str, Any]) -> str:
@@ -64,7 +88,7 @@ def _add_layer(graph: Graph, node: Node, x: str, weights: dict[str, Any]) -> str
         case layers.Conv(_, size, stride, _, groups) as conv:
             kernel, (before, after) = np.transpose(weights["kernel"], (3, 2, 0, 1)), conv.edges
             window = _window(size, stride, before, after)
-            return graph.add("Conv", name, x, kernel, *bias, group=groups, **window)
+            return graph.add("Conv", name, x, graph.kernel(name, kernel, 0), *bias, group=groups, **window)
         case layers.Pool(size, stride, padding):
             return graph.add("MaxPool", name, x, **_window(size, stride, 0, padding))
         case layers.AverageTo(size):
@@ -75,6 +99,8 @@ def _add_layer(graph: Graph, node: Node, x: str, weights: dict[str, Any]) -> str
             return graph.add("MatMul", name, graph.add("MatMul", f"{name}_rows", means, x), means.T)
         case layers.LRN(k, scale, towers):
             lrn = {"size": LRN_CHANNELS, "alpha": float(scale * LRN_CHANNELS), "beta": 0.75, "bias": float(k)}
+            if node.in_head:
+                raise UserError(f"{name}: ONNX's LRN takes only feature maps. Export as .py or .safetensors.")
             if towers == 1:
                 return graph.add("LRN", name, x, **lrn)
             parts = [f"{name}_tower{i}" for i in range(towers)]
@@ -93,9 +119,8 @@ def _add_layer(graph: Graph, node: Node, x: str, weights: dict[str, Any]) -> str
         case layers.Dropout():
             return x
         case layers.Dense():
-            return graph.add("Gemm", name, x, weights["kernel"], *bias)
-        case unknown:
-            assert_never(unknown)
+            return graph.add("Gemm", name, x, graph.kernel(name, np.asarray(weights["kernel"]), 1), *bias)
+    raise untranslatable(node, "ONNX")
 
 
 def _window(size: int, stride: int, before: int, after: int) -> dict[str, tuple[int, ...]]:

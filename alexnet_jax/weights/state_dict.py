@@ -1,15 +1,12 @@
 """Between our parameters and the state dict of `torchvision.models.alexnet`."""
 
-import re
-from typing import Any
-
 import numpy as np
 
 from alexnet_jax.config import Model
 from alexnet_jax.model.layers import CLASSIFIER, Dropout, Layer, Network, Node, Shape
 from alexnet_jax.model.trained import Tree
 from alexnet_jax.model.variants import build_network
-from alexnet_jax.weights.arrays import Unusable, first_misfit, own
+from alexnet_jax.weights.arrays import own
 
 MODULES = {
     "conv1": "features.0",
@@ -21,7 +18,6 @@ MODULES = {
     "fc7": "classifier.4",
     CLASSIFIER: "classifier.6",
 }
-WRAPPERS = re.compile(r"\b(module|_orig_mod|model)\.")  # DataParallel, torch.compile, Lightning
 
 
 def torchvision_network(classes: int) -> Network:
@@ -37,28 +33,22 @@ def is_torchvision(network: Network) -> bool:
     return active(network) == active(torchvision_network(network.classes))
 
 
-def from_state_dict(saved: dict[str, Any]) -> tuple[Network, Tree]:
-    """The table and the parameters. Convolutions alone get a table of 1,000 classes."""
-    tensors: dict[str, Any] = {}
-    for key, tensor in saved.items():
-        bare = WRAPPERS.sub("", key)
-        bare = f"features.{bare}" if bare[:1].isdigit() else bare  # model.features, saved by itself
-        if bare in tensors:
-            raise Unusable(f"it has {bare[:100]!r} twice. Save one model's weights")
-        tensors[bare] = tensor
-
-    classes = next(iter(getattr(tensors.get(f"{MODULES[CLASSIFIER]}.weight"), "shape", ())), 0)
-    network = torchvision_network(classes or 1000)
-    whole = any(key.startswith("classifier.") for key in tensors)
-    nodes = [node for node in (network.nodes if whole else network.trunk_nodes) if node.parameters]
+def expected_shapes(network: Network, part: str) -> dict[str, Shape]:
+    """Of the state dict's tensors under `features` or `classifier`, by their keys inside that module."""
     shapes = {}
-    for node in nodes:
-        *window, inputs, outputs = node.parameters["kernel"]
-        shapes[f"{MODULES[node.name]}.weight"] = (outputs, inputs, *window)
-        shapes[f"{MODULES[node.name]}.bias"] = (outputs,)
-    if misfit := first_misfit(tensors, shapes):
-        raise Unusable(f"{misfit}. Give the weights of torchvision.models.alexnet, or of its features alone")
+    for node in network.nodes:
+        module, _, index = MODULES.get(node.name, "").partition(".")
+        if module == part:
+            *window, inputs, outputs = node.parameters["kernel"]
+            shapes |= {f"{index}.weight": (outputs, inputs, *window), f"{index}.bias": (outputs,)}
+    return shapes
 
+
+def from_state_dict(tensors: dict[str, np.ndarray]) -> tuple[Network, Tree]:
+    """The table and the parameters, from tensors that fit. Convolutions alone get a table of 1,000 classes."""
+    whole = f"{MODULES[CLASSIFIER]}.bias" in tensors
+    network = torchvision_network(len(tensors[f"{MODULES[CLASSIFIER]}.bias"]) if whole else 1000)
+    nodes = [node for node in (network.nodes if whole else network.trunk_nodes) if node.parameters]
     params = {}
     for node in nodes:
         *window, channels = _field(network, node)

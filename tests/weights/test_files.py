@@ -12,6 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import ml_dtypes
 import numpy as np
@@ -23,9 +24,11 @@ from safetensors.numpy import load_file, save_file
 
 from alexnet_jax.config import TORCHVISION_PREPROCESSING
 from alexnet_jax.errors import UserError
-from alexnet_jax.model.variants import VARIANTS
+from alexnet_jax.model.layers import BatchNorm, Conv, Dense, Dropout, ReLU, Root
+from alexnet_jax.model.variants import VARIANTS, Variant
 from alexnet_jax.weights import files
-from alexnet_jax.weights.files import read_weights, write_native, write_weights
+from alexnet_jax.weights.exports import write_weights
+from alexnet_jax.weights.files import read_weights, write_native
 from tests.steps import forward
 from tests.weights.examples import state_dict
 
@@ -44,8 +47,9 @@ def assert_same(a, b):
 
 
 def metadata_of(path):
+    """Without the checksum, as in the first files of format 1."""
     with safetensors.safe_open(path, "numpy") as file:
-        return file.metadata()
+        return {key: value for key, value in file.metadata().items() if key != "alexnet_jax_checksum"}
 
 
 @pytest.mark.parametrize(
@@ -72,13 +76,10 @@ def test_convolutions_alone_are_taken_however_they_are_wrapped(path, prefix, dty
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"layer1.0.conv1.weight": np.ones(1)}, "'layer1.0.conv1.weight' is not expected"),
+        ({"features.1.weight": np.ones(1)}, "'features.1.weight' is not expected"),
         ({"features.0.weight": np.ones((96, 3, 11, 11))}, "features.0.weight has shape (96, 3, 11, 11), not (64,"),
         ({"features.6.bias": None}, "features.6.bias is missing"),
-        ({"classifier.1.bias": np.ones(4096)}, "classifier.1.weight is missing"),
-        ({"classifier.6.weight": np.ones(())}, "classifier.6.weight has shape ()"),
         ({"features.0.bias": np.ones(64, np.int8)}, "features.0.bias does not hold floating-point"),
-        ({"module.features.0.bias": np.ones(64)}, "'features.0.bias' twice"),
         ({"features.8.bias": np.full(256, np.nan)}, "conv4 has weights that are not finite"),
     ],
 )
@@ -142,18 +143,63 @@ def test_imported_weights_outlive_their_file_and_cannot_be_changed_under_a_devic
         trained.params["conv1"]["kernel"][:] = 0
 
 
-@pytest.mark.parametrize(("name", "complaint"), [("model.pth", "End it in"), ("nowhere/a.onnx", "Cannot write")])
-def test_a_bad_destination_is_refused(tmp_path, narrow, name, complaint):
-    with pytest.raises(UserError, match=complaint):
-        write_weights(narrow(), tmp_path / name)
+class Gate(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return self.param("gain", nn.initializers.ones, ()) * nn.BatchNorm(True)(nn.Dense(x.shape[-1])(x))
+
+
+@pytest.mark.parametrize(
+    ("block", "head", "levels", "version"),
+    [
+        ((BatchNorm(), Dropout(0.1)), (BatchNorm(), Dense(4), Dense(4)), None, 1),
+        ((), (), (0, 4095), 2),
+        ((BatchNorm(), ReLU(), BatchNorm()), (), None, 2),
+        ((Root(),), (), None, 2),
+        ((), (Dense(4),) * 3, None, 2),
+        ((Gate(),), (Gate(),), None, 2),
+    ],
+)
+def test_any_table_reads_back_in_the_oldest_format_that_holds_it(path, narrow, block, head, levels, version):
+    trained = narrow(Variant(8, ((Conv(4, 3), *block),), head), filters=None, units=None)
+    trained = dataclasses.replace(trained, preprocessing=dataclasses.replace(trained.preprocessing, levels=levels))
+    write_weights(trained, path)
+    assert_same(read_weights(path), trained)
+    assert metadata_of(path)["alexnet_jax_format"] == str(version)
+    assert ("levels" in metadata_of(path)["preprocessing"]) == bool(levels)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.py"])
+def test_a_users_own_layer_is_refused_by_name_where_it_cannot_run(tmp_path, narrow, name):
+    with pytest.raises(UserError, match=r"Gate \(conv1_gate\) is a Flax layer of your own"):
+        write_weights(narrow(Variant(8, ((Conv(4, 3), Gate()),), ()), filters=None, units=None), tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("fill", [b"\x00", b"\xff"])
+def test_overwritten_bytes_are_found_by_the_checksum(path, narrow, fill):
+    write_native(narrow(), path)
+    content = path.read_bytes()
+    path.write_bytes(content[:-8192] + 4096 * fill + content[-4096:])
+    with pytest.raises(UserError, match="checksum does not match"):
+        read_weights(path)
+
+
+def test_a_file_without_a_checksum_opens_unless_a_weight_is_not_finite(path, narrow):
+    write_native(narrow(), path)
+    tensors, metadata = load_file(path), metadata_of(path)
+    save_file(tensors, path, metadata)
+    assert_same(read_weights(path), narrow())
+    save_file(tensors | {"stats/conv2_bn/var": np.full(12, np.inf, np.float32)}, path, metadata)
+    with pytest.raises(UserError, match="conv2_bn has weights that are not finite"):
+        read_weights(path)
 
 
 @pytest.mark.parametrize(
     ("key", "old", "new", "complaint"),
     [
-        ("alexnet_jax_format", "1", "2", "format '2'.*Upgrade"),
-        ("layout", "native", "torchvision", "is not expected"),
+        ("alexnet_jax_format", "1", "3", "format '3'.*Upgrade"),
+        ("layout", "native", "torchvision", "no tensor like"),
         ("classes", '"n01440764", ', "", "metadata is damaged"),
         ("network", '"image_size": 32', '"image_size": 1000000', "metadata is damaged"),
         ("network", '"units": 16', '"units": 1000000000000', "has shape"),
@@ -178,12 +224,12 @@ def exported(tmp_path_factory, narrow):
 
 @seeded
 @given(st.randoms(use_true_random=True), st.binary(max_size=3))
-def test_damage_is_only_ever_a_user_error(exported, random, junk):
+def test_damage_is_a_user_error_or_changes_nothing(exported, random, junk):
     data, path = exported.read_bytes(), exported.with_name("damaged")
-    at = random.randrange(8 + int.from_bytes(data[:8], "little"))
+    at = random.randrange(random.choice([8 + int.from_bytes(data[:8], "little"), len(data)]))
     path.write_bytes(data[:at] + junk + data[at + len(junk) :] if junk else data[:at])
     with contextlib.suppress(UserError):
-        read_weights(path)
+        assert_same(read_weights(path), read_weights(exported))
 
 
 @settings(seeded, max_examples=60)

@@ -19,14 +19,15 @@ containers = pytest.mark.parametrize("name", ["zip.pth", "legacy.pth"])
 
 @containers
 def test_tensors_of_every_type_and_stride_are_found_among_a_checkpoints_extras(name):
-    tensors, base = read_pth(SAVED / name), np.arange(24).reshape(2, 3, 4)
+    entries, base = read_pth(SAVED / name), np.arange(24).reshape(2, 3, 4)
+    tensors = {key.removeprefix("model."): x for key, x in entries.items() if isinstance(x, np.ndarray)}
     expected = dict.fromkeys(("plain", "half", "bfloat", "parameter"), base)
     np.testing.assert_equal(tensors, expected | {"view": base.transpose(2, 0, 1)[1:, :, ::2], "count": 7})
     assert [tensors[key].dtype.name for key in expected] == ["float32", "float16", "bfloat16", "float64"]
 
 
 @containers
-def test_a_name_off_the_list_is_refused(tmp_path, name):
+def test_a_file_that_would_start_a_program_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes((SAVED / name).read_bytes().replace(b"argparse\nNamespace", b"subprocess\ngetcall"))
     with pytest.raises(UserError, match=rf"{name}: it asks for 'subprocess.getcall'.*state_dict"):
         read_weights(tmp_path / name)
@@ -34,16 +35,25 @@ def test_a_name_off_the_list_is_refused(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("shape", "strides"),
-    [((2**30, 2**30, 4), (0, 0, 1)), ((2, 3, 4), (2**62, 4, 1)), ((2, 3, 4), (-12, 4, 1)), ((2, 3, 5), (12, 4, 1))],
+    [((2, 3, 4), (2**62, 4, 1)), ((2, 3, 4), (-12, 4, 1)), ((2, 3, 5), (12, 4, 1))],
 )
 def test_a_tensor_cannot_reach_past_its_storage(tmp_path, shape, strides):
+    with pytest.raises(UserError, match="damaged") as caught:
+        read_reshaped(tmp_path / "a.pth", shape, strides)
+    assert "larger than its storage" in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize(("shape", "strides"), [((2**30, 2**30, 4), (0, 0, 1)), ((200, 0, 4), (4, 4, 1))])
+def test_an_expanded_or_empty_tensor_is_passed_over(tmp_path, shape, strides):
+    assert read_reshaped(tmp_path / "a.pth", shape, strides)["model.plain"] is None
+
+
+def read_reshaped(path, shape, strides):
     data = (SAVED / "legacy.pth").read_bytes()
     for old, new in (((2, 3, 4), shape), ((12, 4, 1), strides)):
         data = data.replace(*(pickle.dumps(numbers, 2)[2:-3] for numbers in (old, new)), 1)
-    (tmp_path / "a.pth").write_bytes(data)
-    with pytest.raises(UserError, match="damaged") as caught:
-        read_pth(tmp_path / "a.pth")
-    assert "larger than its storage" in str(caught.value.__cause__)
+    path.write_bytes(data)
+    return read_pth(path)
 
 
 def test_a_compressed_archive_is_never_inflated(tmp_path):

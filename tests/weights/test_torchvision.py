@@ -12,13 +12,14 @@ from safetensors.numpy import load_file, save_file
 
 import alexnet_jax
 from alexnet_jax.config import TORCHVISION_PREPROCESSING, Augment, Model, Optimizer
-from alexnet_jax.errors import UserError
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.ops.kernels import CPU
 from alexnet_jax.training.step import Controls, Weights
-from alexnet_jax.weights.files import read_weights, write_weights
+from alexnet_jax.weights.exports import write_weights
+from alexnet_jax.weights.files import read_weights
 from tests.steps import activations, forward, make_step
 from tests.weights import examples
+from tests.weights.tables import snippet, write_pictures
 
 # What PyTorch computes from examples.py. test_the_pinned_values_are_pytorchs keeps them honest.
 LOGITS = [-0.041553, -0.27554, 0.7594, 0.295672, -0.36046, -0.456463, -0.376462]
@@ -49,8 +50,12 @@ def pytorch(folder, run_torch, narrow):
     for i, size in enumerate([(500, 375), (333, 500), (1500, 1000), (150, 101)]):
         blotches = Image.fromarray(np.random.default_rng(i).integers(0, 256, (40, 50, 3), np.uint8))
         blotches.resize(size, Image.Resampling.NEAREST).save(folder / f"{i}.jpg")
-    ours = narrow("torchvision", filters=None, units=None)
-    write_weights(dataclasses.replace(ours, preprocessing=TORCHVISION_PREPROCESSING), folder / "ours.safetensors")
+    write_weights(narrow("torchvision", filters=None, units=None), folder / "ours.safetensors")
+    for i, picture in enumerate(write_pictures(folder, (301, 240))):
+        (picture.parent / "photos.safetensors").symlink_to(folder / "ours.safetensors")
+        if i not in (0, 9):  # a transparent one and a turned one, since each builds the whole model
+            shutil.rmtree(picture.parent)
+    (folder / "snippet.txt").write_text(snippet("In torchvision"))
     run_torch("from tests.weights.oracle import main; main()", folder)
     return dict(np.load(folder / "results.npz"))
 
@@ -106,9 +111,11 @@ def test_every_layer_gives_torchvisions_output(imported, pytorch, side):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(("file", "direction"), [("bare.pth", "imported"), ("ours.safetensors", "exported")])
-def test_the_same_photos_give_the_same_logits(folder, pytorch, file, direction):
-    assert_within(alexnet_jax.load(folder / file).logits(sorted(folder.glob("*.jpg"))), pytorch[direction])
+@pytest.mark.parametrize(
+    ("file", "photos", "direction"), [("bare.pth", "*.jpg", "imported"), ("ours.safetensors", "*/*.jpg", "exported")]
+)
+def test_the_same_photos_give_the_same_logits(folder, pytorch, file, photos, direction):
+    assert_within(alexnet_jax.load(folder / file).logits(sorted(folder.glob(photos))), pytorch[direction])
 
 
 @pytest.mark.torch
@@ -118,6 +125,8 @@ def test_the_same_photos_give_the_same_logits(folder, pytorch, file, direction):
         ("bare.pth", np.float32, 8),
         ("checkpoint.pth.tar", np.float16, 8),
         ("features.pt", np.float32, 5),
+        ("module.pth", np.float32, 5),
+        ("old_module.pth", np.float32, 5),
         ("channels_last.pth", ml_dtypes.bfloat16, 5),
     ],
 )
@@ -128,6 +137,5 @@ def test_weights_are_taken_as_people_save_them(folder, imported, pytorch, file, 
 
 
 @pytest.mark.torch
-def test_a_pickled_module_is_refused_with_the_way_to_save_it(folder, pytorch):
-    with pytest.raises(UserError, match=r"torch\.nn.*model\.state_dict"):
-        read_weights(folder / "module.pth")
+def test_a_real_checkpoints_class_names_are_taken(folder, pytorch):
+    assert read_weights(folder / "checkpoint.pth.tar").classes == tuple("gfedcba")
