@@ -1,22 +1,38 @@
-"""Where cached files live, and how a file appears whole or not at all."""
+"""Where cached files live, how a file appears whole or not at all, and locks for file systems that have them."""
 
+import fcntl
+import glob
 import os
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 import platformdirs
 
+CACHE_PARTS = ("packs", "downloads", "programs")
+
 
 def cache_folder() -> Path:
-    """Packs, downloads and compiled programs. `ALEXNET_CACHE` moves it."""
-    return Path(os.environ.get("ALEXNET_CACHE") or platformdirs.user_cache_dir("alexnet-jax")).absolute()
+    """The folder of packs, downloads and compiled programs, which only this user may open. `ALEXNET_CACHE` moves it."""
+    chosen = os.environ.get("ALEXNET_CACHE")
+    folder = Path(chosen or platformdirs.user_cache_dir("alexnet-jax")).expanduser().absolute()
+    with suppress(OSError):  # read-only, or someone else's
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    # A chosen folder may be /scratch itself, so there only our own parts are closed to others.
+    for path in [*([] if chosen else [folder]), *(folder / part for part in CACHE_PARTS)]:
+        with suppress(OSError):
+            path.mkdir(0o700, exist_ok=True)
+            if path.stat().st_mode & 0o077:
+                path.chmod(0o700)
+    return folder
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a scratch path that becomes `path` if the block succeeds."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # two hosts may share a process id
     try:
         yield scratch
         with scratch.open("rb") as file:
@@ -28,5 +44,16 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def remove_partial(path: Path) -> None:
     """What a killed writer of `path` left. Only for whoever alone may write it."""
-    for scratch in path.parent.glob(f".{path.name}.*.partial"):
+    for scratch in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         scratch.unlink()
+
+
+def try_lock(file: IO[Any] | int, *, shared: bool = False) -> bool | None:
+    """Lock a file until it is closed. False if someone else has it, and None if the file system has no locks."""
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True

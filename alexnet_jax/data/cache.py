@@ -1,70 +1,165 @@
-"""The folder of packs: finding the pack of a source, and making it once however many processes ask."""
+"""What the cache holds, which runs need it, and removing the rest. In any doubt, a thing is kept."""
 
+import json
+import os
 import re
+import secrets
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from alexnet_jax.data.pack import MANIFEST, ORIGIN, RUNS, checksum, is_draft, read_origin
+from alexnet_jax.files import atomic, cache_folder, try_lock
 
-from alexnet_jax.console import note
-from alexnet_jax.data.pack import FORMAT, MANIFEST, DamagedPack, Manifest, checksum, read_manifest
-from alexnet_jax.data.sources.listing import Source
-from alexnet_jax.errors import UserError
-from alexnet_jax.files import cache_folder
+__all__ = ["Entry", "clean", "contents", "hold", "release"]
 
-
-def _stem(source: Source, resize: int, pack_dir: str | None) -> Path:
-    root = Path(pack_dir).expanduser().absolute() if pack_dir else cache_folder() / "packs"
-    name = re.sub(r"\W+", "_", Path(source.name).resolve().name)[:40]
-    return root / f"{name}-{resize}-{source.stamp}"
+HELD = ".packs"  # in an unfinished run's folder: a name for the run, which moves with it, and the packs that it holds
+PACK_NAME = re.compile(r"\w*-\d+(-[0-9a-f]{16}){1,2}")
+PACK_FILE = re.compile(rf"(train|val|test)\.(records|index|names)|{MANIFEST}|{ORIGIN}|{RUNS}")
+IDLE = 3600  # seconds without a write, after which a draft that no lock vouches for has been given up
 
 
-def pack_folder(source: Source, resize: int, pack_dir: str | None, *settings: object) -> Path:
-    """Where the pack of a source, as it is now and with these settings, belongs."""
-    return Path(f"{_stem(source, resize, pack_dir)}-{checksum(repr((FORMAT, settings)).encode()):016x}")
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    kind: str  # pack, unfinished pack, download or compiled programs
+    bytes: int
+    source: str | None = None  # what a pack was made from
+    runs: tuple[str, ...] = ()  # the unfinished runs that need it, where they were last seen
+    kept: str | None = None  # why `clean` leaves it, or None if it does not
 
 
-def finished_packs(source: Source, resize: int, pack_dir: str | None) -> dict[Path, Manifest]:
-    """The packs of a source as it is now, whatever their settings."""
-    stem, packs = _stem(source, resize, pack_dir), {}
-    for path in sorted(stem.parent.glob(f"{stem.name}-*/{MANIFEST}")):
-        with suppress(UserError):  # damaged, or made by a later release that shares the folder
-            packs[path.parent] = read_manifest(path.parent)
-    return packs
+def packs_folder(pack_dir: str | None = None) -> Path:
+    return Path(pack_dir).expanduser().absolute() if pack_dir else cache_folder() / "packs"
 
 
-def open_or_build[T](folder: Path, open_pack: Callable[[Path], T], build: Callable[[Path], None]) -> T:
-    """Open a pack, first building it if it is missing, unfinished or damaged."""
-    with suppress(DamagedPack):
-        return open_pack(folder)  # without the lock, so that a read-only folder of packs will do
+def hold(pack: Path | str, run: Path | str) -> None:
+    """Keep a pack until `release`, wherever the run's folder goes meanwhile."""
+    pack, run = Path(pack).absolute(), Path(run).resolve()
+    if not read_origin(pack):
+        return  # nothing ever removes it
+    name, packs = _held(run)
+    name = name or secrets.token_hex(8)
+    with suppress(OSError):  # the folder of packs may be read-only
+        _marker(pack, name, run).write_bytes(os.fsencode(run))
+        with atomic(run / HELD) as scratch:
+            scratch.write_text(json.dumps({"run": name, "packs": sorted({*packs, str(pack)})}))
+
+
+def release(pack: Path | str, run: Path | str) -> None:
+    """The run has finished, and needs neither this pack nor any other that it held."""
+    run = Path(run).resolve()
+    name, packs = _held(run)
+    for folder in map(Path, {str(pack), *packs}):
+        for marker in (folder / RUNS).glob(f"{name}-*") if name else ():
+            with suppress(OSError):
+                seen = Path(os.fsdecode(marker.read_bytes()))
+                if seen == run or _held(seen)[0] != name:  # it has moved here. A copy that stayed there still holds
+                    marker.unlink()
+    unlink(run / HELD)
+
+
+def _marker(pack: Path, name: str, run: Path) -> Path:
+    return pack / RUNS / f"{name}-{checksum(os.fsencode(run)):016x}"
+
+
+def _held(run: Path) -> tuple[str | None, list[str]]:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        held = json.loads((run / HELD).read_bytes())
+        if held["run"].isalnum():
+            return held["run"], [str(pack) for pack in held["packs"]]
+    return None, []
+
+
+def contents(pack_dir: str | None = None) -> list[Entry]:
+    """Everything in the cache, or the packs in `pack_dir`."""
+    folders = sorted(packs_folder(pack_dir).glob("*"))
+    entries = [_pack_entry(folder) for folder in folders if read_origin(folder) or PACK_NAME.fullmatch(folder.name)]
+    if not pack_dir:
+        downloads = sorted((cache_folder() / "downloads").glob("*"))
+        entries += [
+            Entry(path, "download", size(path), kept="it may not be possible to fetch it again") for path in downloads
+        ]
+        if used := size(programs := cache_folder() / "programs"):
+            entries.append(Entry(programs, "compiled programs", used))
+    return entries
+
+
+def clean(pack_dir: str | None = None) -> list[Entry]:
+    """Remove whatever in `contents` nobody needs, and return it."""
+    removed = []
+    for entry in contents(pack_dir):
+        if entry.kind == "compiled programs":
+            for path in entry.path.iterdir():
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else unlink(path)
+            removed.append(entry)
+        elif not entry.kept and remove_if_unneeded(entry.path):
+            removed.append(entry)
+    return removed
+
+
+def remove_if_unneeded(folder: Path) -> bool:
+    """Remove a pack or a draft unless there is a reason to keep it, and say whether it went."""
+    if _pack_entry(folder).kept:
+        return False
+    with suppress(OSError):
+        for path in sorted(folder.iterdir(), key=lambda path: (path.name != RUNS, path.name == ORIGIN)):
+            path.rmdir() if path.name == RUNS else path.unlink()  # the first fails if a run has come meanwhile
+        folder.rmdir()
+    return not folder.exists()
+
+
+def _pack_entry(folder: Path) -> Entry:
+    origin, runs = read_origin(folder), ()
     try:
-        with _locked(folder):
-            with suppress(DamagedPack):
-                return open_pack(folder)  # another process has built it meanwhile
-            if (folder / MANIFEST).exists():
-                note(f"The pack {folder} is damaged, so it is being made again.")
-                shutil.rmtree(folder)
-            build(folder)
+        markers = sorted((folder / RUNS).iterdir()) if (folder / RUNS).exists() else []
+        runs = tuple(dict.fromkeys(os.fsdecode(marker.read_bytes()) for marker in markers))
+        kept = "an unfinished run needs it" if runs else _reason_to_keep(folder)
     except OSError as error:
-        raise UserError(
-            f"Cannot write the pack {folder}: {error.strerror or error}. "
-            "Mend that and the same command carries on, or give another --pack-dir."
-        ) from error
-    return open_pack(folder)
+        kept = f"it cannot be examined ({error.strerror})"
+    if not origin:
+        kept = "another release made it, so there is no record of who needs it"
+    return Entry(
+        folder, "unfinished pack" if is_draft(folder) else "pack", size(folder), origin and origin.source, runs, kept
+    )
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        note("Waiting for another process that is packing the same data.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def _reason_to_keep(folder: Path) -> str | None:
+    paths = list(folder.iterdir())
+    if folder.is_symlink() or not all(PACK_FILE.fullmatch(path.name) for path in paths):
+        return "it is a link, or holds other files"
+    if folder.stat().st_uid != os.getuid():
+        return "it is another user's"
+    locks = set()
+    for path in paths:
+        if path.name != RUNS:
+            with path.open("r+b") as file:  # NFS locks only what is open for writing
+                locks.add(try_lock(file))
+    if False in locks:
+        return "it is in use"
+    vouched_for = None not in locks and f".{host()}." in folder.name  # another node's locks may not reach here
+    if is_draft(folder) and not vouched_for and any(time.time() - path.stat().st_mtime < IDLE for path in paths):
+        return "it may still be being written"
+    return None
+
+
+def host() -> str:
+    return f"{checksum(socket.gethostname().encode()) >> 32:08x}"
+
+
+def size(path: Path) -> int:
+    """The bytes in a file, or under a folder."""
+    total = 0
+    for file in [path, *path.rglob("*")]:
+        with suppress(OSError):
+            total += file.stat().st_size if file.is_file() else 0
+    return total
+
+
+def unlink(path: Path) -> None:
+    """If it is there, and we may."""
+    with suppress(OSError):
+        path.unlink()

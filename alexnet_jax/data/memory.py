@@ -13,10 +13,10 @@ from PIL import Image
 
 from alexnet_jax.console import progress
 from alexnet_jax.data.cores import cores
-from alexnet_jax.data.dataset import Dataset, _colour
+from alexnet_jax.data.dataset import Dataset, colour_statistics
+from alexnet_jax.data.encoding import MAX_ASPECT
 from alexnet_jax.data.images import evaluation_view, fit
 from alexnet_jax.data.pack import ROW, Split, checksum
-from alexnet_jax.data.packing import MAX_ASPECT
 from alexnet_jax.errors import UserError
 
 MAX_CLASSES = 1_000_000  # a larger label is an identifier, and would ask for a last layer of many GB
@@ -92,7 +92,7 @@ def short_side(data: Any) -> int:
 def open_in_memory(data: Any, *, resize: int, classes: int | None) -> Dataset:
     """The data to train on, with nothing held out. `classes` may be more than the labels need."""
     train = in_memory_split(data, resize=resize, classes=classes)
-    count, colour = _checked_classes(train.labels, classes), _colour(train)
+    count, colour = _checked_classes(train.labels, classes), colour_statistics(train)
     if count < 2:
         raise UserError("Every label is 0, so there is nothing to learn. Give images of at least two classes.")
     content = [train.rows[column].tobytes() for column in ("digest", "label")]

@@ -2,10 +2,13 @@
 
 A pack is a folder. `pack.json` is written last and describes the rest. Each split has three files:
 NAME.records (the images end to end), NAME.index (a `ROW` for each) and NAME.names (their file names).
+`origin.json` is written first and says what the pack is made from. `runs/` has a file for each run that needs it.
 """
 
+import dataclasses
 import json
 import os
+import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,12 +22,14 @@ import simplejpeg
 import xxhash
 from PIL import Image
 
+from alexnet_jax.data.depth import Levels
 from alexnet_jax.data.images import evaluation_view
 from alexnet_jax.errors import UserError
+from alexnet_jax.files import try_lock
 
-FORMAT = 1
-MANIFEST = "pack.json"
-ROW = np.dtype(
+FORMAT = 2
+MANIFEST, ORIGIN, RUNS = "pack.json", "origin.json", "runs"
+ROW_1 = np.dtype(
     [
         ("offset", "<u8"),
         ("length", "<u4"),  # 0: the file could not be read
@@ -34,8 +39,15 @@ ROW = np.dtype(
         ("whole", "?"),  # small enough to be stored at its own size
         ("checksum", "<u8"),  # of the record
         ("digest", "<u8"),  # of the user's file
-        ("label", "<i4"),
+        ("label", "<i4"),  # -1: the image has moved to another split, or out of all
         ("rank", "<u4"),  # rows are in the order of reading; this is the place by class and name
+    ]
+)
+ROW = np.dtype(
+    [
+        *ROW_1.descr,
+        ("sketch", "<u8"),  # the checksum of a `copies.sketch` that follows the record, or 0 if none does
+        ("range", "<f4", 2),  # of the values in a file of more than 8 bits, or NaN
     ]
 )
 
@@ -50,6 +62,49 @@ class DamagedPack(UserError):
             f"The pack {path.parent} is damaged, in {path.name}. "
             "Delete that folder, and give the original data to pack it again."
         )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a pack is made from. Equal origins give equal packs."""
+
+    source: str  # a real path, or the name of a built-in set
+    stamp: str
+    resize: int
+    encoding: str  # of training images, or view if the pack is only for scoring
+    settings: str  # whatever else was asked for
+    levels: Levels | None = None
+    absent: tuple[str, ...] = ()  # files that could not be opened: the pack is out of date once they can
+    format: int = FORMAT
+
+    @property
+    def name(self) -> str:
+        """Of the pack's folder."""
+        return f"{stem(self.source, self.resize)}{checksum(self.to_json().encode()):016x}"
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self), indent=1)
+
+
+def stem(source: str, resize: int) -> str:
+    """How the names of a source's packs begin."""
+    name = re.sub(r"\W+", "_", Path(source).name)[:40]
+    return f"{name}-{resize}-"
+
+
+def read_origin(folder: Path) -> Origin | None:
+    """None unless this release made the folder, as a pack or as the draft of one, and it still has its name."""
+    try:
+        fields = json.loads((folder / ORIGIN).read_bytes())
+        origin = Origin(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+        named = folder.name == origin.name or (is_draft(folder) and folder.name.startswith(f".{origin.name}."))
+    except (OSError, ValueError, TypeError, AttributeError):
+        return None
+    return origin if named and origin.format == FORMAT else None
+
+
+def is_draft(folder: Path) -> bool:
+    return folder.suffix == ".partial"
 
 
 def sealed(manifest: Manifest) -> Manifest:
@@ -74,7 +129,7 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def _verified(path: Path, expected: int) -> bytes:
+def verified(path: Path, expected: int) -> bytes:
     if not path.is_file() or checksum(content := path.read_bytes()) != expected:
         raise DamagedPack(path)
     return content
@@ -94,9 +149,24 @@ class Split:
     def __post_init__(self) -> None:
         self._records = os.open(self.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._records)
+        try_lock(self._records, shared=True)  # so that nobody cleans the pack away meanwhile
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy, in this process or another, opens the file for itself."""
+        vars(self).update(state)
+        self.__post_init__()
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def digests(self) -> np.ndarray:
+        """uint64: the checksum of each image's file, which its copies share."""
+        return self.rows["digest"]
+
+    def subset(self, chosen: np.ndarray) -> "Split":
+        """The images that a mask or an array of indices chooses."""
+        return dataclasses.replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
     @cached_property
     def _name_starts(self) -> np.ndarray:
@@ -107,12 +177,17 @@ class Split:
         start, end = self._name_starts[self.rows["rank"][index] :][:2]
         return _text(self.names[start : end - 1])
 
+    def read(self, offset: int, length: int, expected: int) -> bytes:
+        """Bytes of the records' file that have this checksum."""
+        content = os.pread(self._records, length, offset)
+        if checksum(content) != expected:
+            raise DamagedPack(self.path)
+        return content
+
     def stored(self, index: int) -> np.ndarray:
         """An image as it was packed: uint8 (height, width, 3). Every read is checked."""
         offset, length, height, width, jpeg, _, expected, *_ = self.rows.item(index)
-        record = os.pread(self._records, length, offset)
-        if checksum(record) != expected:
-            raise DamagedPack(self.path)
+        record = self.read(offset, length, expected)
         if jpeg:
             return simplejpeg.decode_jpeg(record, fastdct=True, fastupsample=True)
         return np.frombuffer(record, np.uint8).reshape(height, width, 3)
@@ -130,17 +205,24 @@ class Split:
         return views
 
 
-def open_split(folder: Path, name: str, seal: dict[str, int], resize: int) -> Split:
-    """`seal` is the split's entry in the manifest: the size of its records and the checksums of the rest."""
+def open_split(folder: Path, manifest: Manifest, name: str, resize: int) -> Split:
+    """One split of a pack, to be seen with its short side at `resize`."""
+    seal = manifest["splits"][name]  # the size of its records, and the checksums of the rest
     records = folder / f"{name}.records"
     if not records.is_file() or records.stat().st_size != seal["bytes"]:
         raise DamagedPack(records)
-    rows = np.frombuffer(_verified(folder / f"{name}.index", seal["index"]), ROW)
-    names = _verified(folder / f"{name}.names", seal["names"])
+    rows = np.frombuffer(verified(folder / f"{name}.index", seal["index"]), ROW if manifest["format"] > 1 else ROW_1)
+    names = verified(folder / f"{name}.names", seal["names"])
     order = np.argsort(rows["rank"])
+    order = order[rows["label"][order] >= 0]
     readable = rows["length"][order] > 0
     skipped = [] if readable.all() else [_text(n) for n in compress(names.split(b"\0"), ~readable)]
     rows = rows[order[readable]]
+    if resize != manifest["resize"] and not rows["whole"].all():
+        raise UserError(
+            f"The pack {folder} holds images resized to {manifest['resize']} pixels, "
+            f"and {resize} are needed. Give the original data."
+        )
     return Split(records, rows, rows["label"].copy(), resize, names, skipped)
 
 

@@ -1,12 +1,12 @@
 """Which images train and which are held out."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+import numpy as np
 import xxhash
 
 from alexnet_jax.config import Input
-from alexnet_jax.console import note
 from alexnet_jax.data.sources.listing import Example, Listing, composed, some
 from alexnet_jax.errors import UserError
 
@@ -31,16 +31,24 @@ class Rule:
         val, test = None if "val" in splits else self.val_fraction, 0.0 if "test" in splits else self.test_fraction
         return Rule(val, test, self.train_per_class, self.split_seed)
 
+    def lot(self, example: Example) -> tuple[int, str]:
+        """Its place in the draw: by its own name, so that it falls the same in an archive, or among new files."""
+        name = ascii(composed(f"{example.label}/{example.file.base}")).encode()
+        return xxhash.xxh3_64_intdigest(name, self.split_seed), example.file.name
 
-def known_classes_only(listing: Listing) -> Listing:
-    """The listing without evaluation images of classes that have no training image."""
+
+def known_classes_only(listing: Listing) -> tuple[Listing, list[str]]:
+    """The listing without evaluation images of classes that have no training image, and what that left out."""
     known = {example.label for example in listing["train"]}
     kept = {name: [e for e in examples if e.label in known] for name, examples in listing.items()}
+    left_out = []
     for name, examples in listing.items():
         if unknown := sorted({example.label for example in examples} - known):
             count = len(examples) - len(kept[name])
-            note(f"Left out {count:,} {name} images of classes that have no training images: {some(unknown)}.")
-    return {name: examples for name, examples in kept.items() if examples}
+            left_out.append(
+                f"Left out {count:,} {name} images of classes that have no training images: {some(unknown)}."
+            )
+    return {name: examples for name, examples in kept.items() if examples}, left_out
 
 
 def fractions(listing: Listing, rule: Rule) -> tuple[float, float]:
@@ -61,11 +69,6 @@ def hold_out(listing: Listing, rule: Rule) -> Listing:
     if not (val_fraction or test_fraction or rule.train_per_class):
         return listing
 
-    def lot(example: Example) -> tuple[int, str]:
-        # By the file's own name, so that it falls the same in an archive, elsewhere, or among new files.
-        name = ascii(composed(f"{example.label}/{example.file.base}")).encode()
-        return xxhash.xxh3_64_intdigest(name, rule.split_seed), example.file.name
-
     by_class = defaultdict(list)
     for example in listing["train"]:
         by_class[example.label].append(example)
@@ -77,8 +80,36 @@ def hold_out(listing: Listing, rule: Rule) -> Listing:
         train = min(count - test - val, rule.train_per_class or count)
         rest = "unused" if "test" in listing or test_fraction else "test"
         places = ["test"] * test + ["val"] * val + ["train"] * train + [rest] * (count - test - val - train)
-        homes.update(zip((e.file.name for e in sorted(examples, key=lot)), places, strict=True))
+        homes.update(zip((e.file.name for e in sorted(examples, key=rule.lot)), places, strict=True))
 
     divided = {name: [e for e in listing["train"] if homes[e.file.name] == name] for name in SPLITS}
     given = {name: examples for name, examples in listing.items() if name != "train"}
     return {name: examples for name, examples in (divided | given).items() if examples}
+
+
+def keep_together(examples: list[Example], homes: list[str], groups: list[np.ndarray], rule: Rule) -> dict[int, str]:
+    """New homes, by place in `examples`, such that no group of copies lies in two splits. No other image moves.
+
+    A group goes to the smallest of its splits that its class has room in, so the splits keep about their sizes.
+    With `train_per_class` the training images are counted out, so they stay and their copies become unused.
+    """
+    crossing = [group.tolist() for group in groups if len({homes[i] for i in group}) > 1]
+    crossing.sort(key=lambda group: (-len(group), min(rule.lot(examples[i]) for i in group)))
+    sizes, room = Counter(homes), Counter((examples[i].label, homes[i]) for group in crossing for i in group)
+    trained = Counter(example.label for example, home in zip(examples, homes, strict=True) if home == "train")
+    trained.subtract({label: count for (label, home), count in room.items() if home == "train"})
+    moves: dict[int, str] = {}
+    for group in crossing:
+        label, *others = {examples[i].label for i in group}
+        choices = [name for name in SPLITS if any(homes[i] == name for i in group)]
+        if rule.train_per_class:
+            moves |= {i: "unused" for i in group if homes[i] != choices[0]}
+            continue
+        *smaller, largest = sorted(choices, key=sizes.__getitem__)
+        home = next((name for name in smaller if 2 * room[label, name] >= len(group)), largest)
+        if others or not trained[label]:  # a picture of two classes cannot be scored, and a class needs an image
+            home = "train"
+        room.subtract((examples[i].label, home) for i in group)
+        trained.update(examples[i].label for i in group if home == "train")
+        moves |= {i: home for i in group if homes[i] != home}
+    return moves

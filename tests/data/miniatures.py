@@ -35,7 +35,8 @@ def picture(colour, seed=0, kind="PNG") -> bytes:
 
 
 def classes(count=3, prefix="", colours=tuple(COLOURS)) -> dict[str, bytes]:
-    return {f"{prefix}{colour}/{i}.png": picture(colour, i) for colour in colours for i in range(count)}
+    first = 1000 * ("val" in prefix.lower()) + 2000 * ("test" in prefix.lower())  # copies would not be scored
+    return {f"{prefix}{colour}/{i}.png": picture(colour, first + i) for colour in colours for i in range(count)}
 
 
 def write(folder: Path, files: dict[str, bytes]) -> Path:
@@ -91,7 +92,7 @@ VAL_COLOURS = ["blue", "red", "green", "green", "red"]
 
 def imagenet_pictures() -> tuple[dict[str, dict[str, bytes]], dict[str, bytes]]:
     train = {w: {f"{w}_{i}.JPEG": picture(c, i, "JPEG") for i in range(2)} for c, w in WNIDS.items()}
-    val = {f"ILSVRC2012_val_{i:08d}.JPEG": picture(c, i, "JPEG") for i, c in enumerate(VAL_COLOURS, 1)}
+    val = {f"ILSVRC2012_val_{i:08d}.JPEG": picture(c, 9 + i, "JPEG") for i, c in enumerate(VAL_COLOURS, 1)}
     return train, dict(reversed(val.items()))  # the real archive is not in name order either
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from alexnet_jax.data import packing
+from alexnet_jax.data import encoding
 from alexnet_jax.data.dataset import open_evaluation
 from alexnet_jax.data.images import evaluation_view, read_image
 from alexnet_jax.errors import UserError
@@ -23,8 +23,9 @@ from tests.data.miniatures import assert_labels_match_pixels, classes, counts, e
 @pytest.fixture
 def decoded(monkeypatch):
     """Every picture that packing decodes."""
-    seen = []
-    monkeypatch.setattr(packing, "read_image", lambda file, **k: seen.append(file) or read_image(file, **k))
+    seen, decode = [], encoding.decode
+    monkeypatch.setattr(encoding, "WORTH_PROCESSES", float("inf"))
+    monkeypatch.setattr(encoding, "decode", lambda file, name, *rest: seen.append(name) or decode(file, name, *rest))
     return seen
 
 
