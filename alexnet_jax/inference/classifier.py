@@ -1,120 +1,147 @@
 """A trained model, ready to be asked about pictures."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax import P
 from PIL import Image
 
 from alexnet_jax.allocator import scratch_kept
 from alexnet_jax.config import Preprocessing
-from alexnet_jax.data.cores import cores
-from alexnet_jax.data.images import evaluation_view, read_image
 from alexnet_jax.data.names import display_name
 from alexnet_jax.errors import UserError
-from alexnet_jax.inference.scores import crops, probabilities, top_classes
+from alexnet_jax.inference.explanation import feature_maps, grad_cam, heat_picture
+from alexnet_jax.inference.forward import Forward
+from alexnet_jax.inference.pictures import Batch, Pictures, Skip, picture_batches
+from alexnet_jax.inference.scores import fetched, log_probabilities, top_classes
 from alexnet_jax.model.layers import CLASSIFIER, Network
-from alexnet_jax.model.module import AlexNet, normalise
+from alexnet_jax.model.module import AlexNet
 from alexnet_jax.model.trained import Trained, Weights
-from alexnet_jax.ops.backend import compiler_options, paced
 from alexnet_jax.parallel.cluster import cache_programs
-from alexnet_jax.store.models import whole_model
+from alexnet_jax.parallel.sharded import Sharded
+from alexnet_jax.store.models import class_names, whole_model
 
-type Picture = str | Path | Image.Image | np.ndarray
-type Pictures = Picture | Iterable[Picture]
-type Skip = Callable[[Any, UserError], None]  # is handed each unreadable picture, which then gets no row
-BATCH = 128
+type Compute = Callable[[Forward, Weights, jax.Array], Any]  # from a batch's views to arrays with a row for each
 
 
-def load(model: str | Path) -> "Classifier":
-    """Open a run folder, a .pth or .safetensors file, or "torchvision"."""
-    return Classifier(whole_model(model))
+def load(model: str | Path, classes: str | Path | Sequence[str] | None = None) -> "Classifier":
+    """Open a run folder, a .pth or .safetensors file, or "torchvision".
+
+    `classes` names its outputs in their order: a sequence, or a text file with a name on each line.
+    """
+    return Classifier(whole_model(model, classes), source=model)
+
+
+@dataclass(frozen=True)
+class Answer:
+    picture: Any
+    top: list[dict[str, Any]]  # as from `Classifier.predict`
+    features: np.ndarray | None
+    explanation: Image.Image | None  # Grad-CAM's heat beside the crop
 
 
 class Classifier:
-    """Each method takes paths, PIL images or uint8 arrays (one, or many), and gives a row for each picture."""
+    """Each method takes pictures, one or many, and gives a row for each.
 
-    def __init__(self, trained: Trained) -> None:
+    A picture is a path, a file's bytes, a file open for reading bytes, a PIL image or a uint8 array. A folder stands
+    for the pictures under it, in the order of `list_pictures`. An unreadable picture raises a `UserError`, unless
+    `skip(picture, error)` is given to be told of it.
+
+    Attributes:
+        classes: the outputs' names. Where nobody named them they are numbers, and `named` is false.
+        module, variables: the Flax module, and what its `apply` takes.
+        network, preprocessing: the table of layers, and how a picture becomes its input.
+    """
+
+    def __init__(self, trained: Trained, source: str | Path | None = None) -> None:
         cache_programs()
-        self.network, self.preprocessing, self.classes = (trained.network, trained.preprocessing, list(trained.classes))
+        self.network, self.preprocessing, self.source = trained.network, trained.preprocessing, source
+        self.classes, self.named = list(class_names(trained)), bool(trained.classes)
         self.weights = Weights(trained.params, trained.stats)
-        self._placed: dict[int, tuple[jax.sharding.Mesh, Weights]] = {}
+        self.module, self.variables = AlexNet(self.network), self.weights.variables
+        self._placed: dict[int, tuple[Forward, Weights]] = {}
 
-    def predict(self, images: Pictures, skip: Skip | None = None) -> list[list[dict[str, Any]]]:
-        """The five likeliest classes: `label` to show, `class` as the data names it, and `probability`."""
-        return self.ranked(self.layer(CLASSIFIER, images, skip))
+    def predict(self, images: Pictures, skip: Skip | None = None, *, top: int = 5) -> list[list[dict[str, Any]]]:
+        """The likeliest classes: `label` to show, `class` as the data names it, and `probability`."""
+        return [answer.top for answer in self.answers(images, skip, top=top)]
 
-    def logits(self, images: Pictures) -> np.ndarray:
-        return self.layer(CLASSIFIER, images)
+    def logits(self, images: Pictures, skip: Skip | None = None) -> np.ndarray:
+        """(pictures, classes)."""
+        return self.layer(CLASSIFIER, images, skip)
 
-    def features(self, images: Pictures) -> np.ndarray:
-        """What the classifier reads: fc7's activations, in the standard heads."""
-        return self.layer(self.network.nodes[-2].name, images)
+    def features(self, images: Pictures, skip: Skip | None = None) -> np.ndarray:
+        """What the classifier reads, (pictures, units): fc7's activations, in the standard heads."""
+        return self.layer(self.network.nodes[-2].name, images, skip).reshape(-1, *self.network.nodes[-1].input)
 
     def layer(self, name: str, images: Pictures, skip: Skip | None = None) -> np.ndarray:
-        """Any layer's output, by its name in `network.nodes`."""
-        single = isinstance(images, str | Path | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4)
-        pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
-        batch = batch_for(len(pictures))
+        """Any layer's output, by its name in `network.nodes`. Maps are (pictures, height, width, channels)."""
+        shape = self.network.between(None, name)[-1].output
+        return self._gathered(images, skip, shape, lambda forward, *given: forward.layers(*given, (name,))[name])
 
-        def crop(picture: Picture) -> np.ndarray | None:
-            try:
-                view = evaluation_view(read_image(picture), self.preprocessing.resize)
-            except UserError as error:
-                if skip is None:
-                    raise
-                return skip(picture, error)
-            return next(crops(view[None], self.preprocessing.crop))[0]
+    def grad_cam(self, images: Pictures, skip: Skip | None = None, *, layer: str | None = None) -> np.ndarray:
+        """The evidence for each picture's likeliest class over the central crop: (pictures, height, width).
 
-        results = [np.empty((0, *next(node.output for node in self.network.nodes if node.name == name)), np.float32)]
-        counts = [0]
-        with ThreadPoolExecutor(cores()) as pool, scratch_kept():
-            for chunk in itertools.batched(pictures, batch):
-                cut = [c for c in (pool.map if batch > 1 else map)(crop, chunk) if c is not None]
-                padded = np.zeros((batch, *self.network.nodes[0].input), np.uint8)
-                padded[: len(cut)] = cut or 0
-                results[-1] = np.asarray(results[-1])  # the batch before ran while this one was decoded
-                results.append(self.run(padded, name))
-                counts.append(len(cut))
-        return np.concatenate([np.asarray(result)[:count] for result, count in zip(results, counts, strict=True)])
+        `layer` is by default the last convolution's activation.
+        """
+        node = self.network.between(None, layer or feature_maps(self.network)[-1])[-1]
+        if len(node.output) != 3:
+            raise UserError(f"{layer} has no feature maps. Choose one of: {', '.join(feature_maps(self.network))}.")
+        return self._gathered(images, skip, node.output[:2], lambda *given: grad_cam(*given, layer=node.name))
 
-    def run(self, crops: np.ndarray, name: str = CLASSIFIER) -> Any:
-        """A layer's output for uint8 crops, split over as many of this process's devices as divide them."""
-        count = math.gcd(len(crops), jax.local_device_count())
+    def answers(
+        self, images: Pictures, skip: Skip | None = None, *, top: int = 5, features: bool = False, explain: bool = False
+    ) -> Iterator[Answer]:
+        """All that is asked for about each picture, from one decoding, in memory that is bounded by a batch."""
+        if top < 1:
+            raise UserError(f"top is {top}, but must be at least 1.")
+        read = self.network.nodes[-2].name
+
+        def compute(forward: Forward, weights: Weights, views: jax.Array) -> tuple[Any, Any]:
+            heat = grad_cam(forward, weights, views, layer=feature_maps(self.network)[-1]) if explain else None
+            return forward.layers(weights, views, (read, CLASSIFIER) if features else (CLASSIFIER,)), heat
+
+        for batch, (outputs, heat) in self.over(picture_batches(images, self.preprocessing, skip), compute):
+            chances = np.exp(log_probabilities(outputs[CLASSIFIER], self.network))
+            for row, (picture, likeliest) in enumerate(zip(batch.items, top_classes(chances, top), strict=True)):
+                yield Answer(
+                    picture,
+                    [self._entry(index, chances[row, index]) for index in likeliest],
+                    outputs[read][row].ravel() if features else None,
+                    heat_picture(batch.views[row], self.network.image_size, heat[row]) if explain else None,
+                )
+
+    def over(self, batches: Iterable[Batch], compute: Compute) -> Iterator[tuple[Batch, Any]]:
+        """Each batch with what `compute` makes of it, on the host and without the padding."""
+        with scratch_kept():
+            for batch, result in fetched((batch, compute(*self.place(batch.views))) for batch in batches):
+                yield batch, jax.tree.map(itemgetter(slice(len(batch.items))), result)
+
+    def place(self, views: np.ndarray) -> tuple[Forward, Weights, jax.Array]:
+        """The forward pass, the weights and the views, on as many of this process's devices as divide the views."""
+        count = math.gcd(len(views), jax.local_device_count())
         if count not in self._placed:
-            mesh = jax.sharding.Mesh(jax.local_devices()[:count], ("data",), axis_types=(jax.sharding.AxisType.Auto,))
-            self._placed[count] = mesh, jax.device_put(self.weights, jax.NamedSharding(mesh, P()))
-        mesh, weights = self._placed[count]
-        return paced(_program(self.network, self.preprocessing, name, mesh)(weights, crops))
+            # Tables compare a user's layers by name, which says nothing of their code.
+            make = _forward.__wrapped__ if self.network.custom_nodes else _forward
+            forward = make(self.network, self.preprocessing, count)
+            self._placed[count] = forward, jax.device_put(self.weights, forward.sharded.on(jax.P()))
+        forward, weights = self._placed[count]
+        return forward, weights, jax.device_put(views, forward.sharded.on(forward.sharded.batch))
 
-    def ranked(self, logits: np.ndarray) -> list[list[dict[str, Any]]]:
-        chances = probabilities(logits, self.network)
-        return [
-            [
-                {"label": display_name(self.classes[i]), "class": self.classes[i], "probability": float(row[i])}
-                for i in top
-            ]
-            for row, top in zip(chances, top_classes(chances), strict=True)
-        ]
+    def _gathered(self, images: Pictures, skip: Skip | None, shape: tuple[int, ...], compute: Compute) -> np.ndarray:
+        results = self.over(picture_batches(images, self.preprocessing, skip), compute)
+        return np.concatenate([np.empty((0, *shape), np.float32), *(rows for _, rows in results)])
 
-
-def batch_for(count: int) -> int:
-    """A size that splits `count` pictures evenly, out of few enough sizes that compiled programs are reused."""
-    even = math.ceil(count / math.ceil(count / BATCH)) if count else 1
-    return 1 << (even - 1).bit_length() if even < 16 else -(-even // 16) * 16
+    def _entry(self, index: int, chance: float) -> dict[str, Any]:
+        return {"label": display_name(self.classes[index]), "class": self.classes[index], "probability": float(chance)}
 
 
-@cache
-def _program(network: Network, preprocessing: Preprocessing, name: str, mesh: jax.sharding.Mesh) -> Any:
-    @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
-    def layer(weights: Weights, crops: jax.Array) -> jax.Array:
-        return AlexNet(network).apply(weights.variables, normalise(crops, preprocessing), until=name)
-
-    return jax.jit(layer, compiler_options=compiler_options())
+@lru_cache(maxsize=8)
+def _forward(network: Network, preprocessing: Preprocessing, devices: int) -> Forward:
+    """Models with the same table, such as those of an ensemble, share their programs."""
+    return Forward(Sharded.on_devices(network, jax.local_devices()[:devices]), preprocessing)

@@ -1,51 +1,128 @@
-"""Scoring a model, or an ensemble, on labelled data: every image once."""
+"""Scoring a model, or an ensemble, on labelled data: every image once, and none that it trained on."""
 
+import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from alexnet_jax.allocator import scratch_kept
+from alexnet_jax.config import Input
 from alexnet_jax.console import note, progress
-from alexnet_jax.data.dataset import Split, open_evaluation
-from alexnet_jax.data.loader import evaluation_batches
+from alexnet_jax.data.dataset import NoSuchSplit, Split, open_evaluation
 from alexnet_jax.data.names import display_name
+from alexnet_jax.data.sources.listing import some
 from alexnet_jax.errors import UserError
-from alexnet_jax.inference.classifier import Classifier, batch_for
-from alexnet_jax.inference.scores import Scores, averaged_over_crops, score
+from alexnet_jax.inference.classifier import Classifier, load
+from alexnet_jax.inference.pictures import batch_for, split_batches
+from alexnet_jax.inference.results import CHOSEN, read_results
+from alexnet_jax.inference.scores import Scores, tally
+from alexnet_jax.store.folder import read_record
+from alexnet_jax.store.seen import Seen, read_seen, run_of, seen_by_name
+
+type Model = Classifier | str | Path
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: Scores
+    unknown_classes: dict[str, int]  # the images left out, by the class that the model lacks
+    trained_on_left_out: int
+    trained_on_scored: int  # only on request
+    training_images_known: bool  # a weights file does not say what it trained on
+    chosen_on: str | None  # "val" if some of the images helped to choose the model among its run's checkpoints
+
+    def to_json(self) -> dict[str, Any]:
+        fields = asdict(self)
+        scores = {name: value for name, value in fields.pop("scores").items() if name not in ("confusions", "classes")}
+        return scores | {"not_scored": self.scores.not_scored} | fields
+
+    def __str__(self) -> str:
+        remarks = [f"the model trained on {self.trained_on_scored:,} of them"] if self.trained_on_scored else []
+        return "; ".join([str(self.scores), *remarks, *([CHOSEN] if self.chosen_on else [])])
 
 
 def evaluate(
-    models: Sequence[Classifier],
-    data: str,
+    models: Model | Sequence[Model],
+    data: str | Path,
     *,
     split: str | None = None,
     ten_crop: bool = False,
+    include_trained: bool = False,
+    input: Input | None = None,
     batch_size: int | None = None,
     workers: int | None = None,
     pack_dir: str | None = None,
-) -> tuple[Scores, dict[str, int]]:
-    """The scores of the models' mean probabilities, and the images left out for each class that they lack."""
-    classes = tuple(models[0].classes)
-    if any(sorted(model.classes) != sorted(classes) for model in models):
-        raise UserError("The models of an ensemble must know the same classes. Evaluate these one at a time.")
-    total = np.zeros(())
-    for model in models:
-        names, images = open_evaluation(data, resize=model.preprocessing.resize, split=split, pack_dir=pack_dir)
-        labels = match_labels(names, classes)[images.labels]
-        if (labels < 0).all():
-            raise UserError(
-                f"None of the classes in {data} ({_some(names)}) is one of the model's ({_some(classes)}). "
-                "Labels are matched by name: rename the classes, or use alexnet predict."
-            )
-        chances = chances_of(model, images, ten_crop, batch_size, workers)
-        total = total + chances[:, match_labels(classes, model.classes)]
-    unknown = Counter(names[label] for label in images.labels[labels < 0])
-    if unknown:
-        note(f"Left out {unknown.total():,} images of classes that the model does not know: {_some(list(unknown))}.")
-    known = labels >= 0
-    return score(total[known] / len(models), labels[known], classes, len(images.skipped)), dict(unknown)
+) -> Evaluation:
+    """Score a model, or the mean probabilities of several, on anything that can be trained on.
+
+    Args:
+        split: by default val, or else test, or else every image. If the data lacks it, the images that the run
+            held out under that name. "train" implies `include_trained`.
+        include_trained: also score the images that a model trained on.
+        input: how to read the data. By default as the run read it, if it is the run's own.
+    """
+    members = [m if isinstance(m, Classifier) else load(m) for m in _listed(models)]
+    data, classes = str(data), _common_classes(members)
+    seen = [read_seen(model.source, data) if model.source else {} for model in members]
+    input = input or _own_input(members[0], data)
+
+    def open_split(split: str | None) -> list[tuple[tuple[str, ...], Split]]:
+        needs = [model.preprocessing for model in members]
+        options: dict[str, Any] = {"split": split, "pack_dir": pack_dir, "input": input}
+        opened = {p: open_evaluation(data, resize=p.resize, levels=p.levels, **options) for p in dict.fromkeys(needs)}
+        return [opened[p] for p in needs]
+
+    try:
+        opened, lacking = open_split(split), None
+    except NoSuchSplit as error:
+        if split == "train" or not any(model.source and run_of(model.source) for model in members):
+            raise
+        opened, lacking = open_split("train"), error
+    names, images = opened[0]
+    seen = [known or seen_by_name(model.source, images) for known, model in zip(seen, members, strict=True)]
+
+    def among(name: str | None, records: Sequence[Seen] = seen) -> np.ndarray:
+        return np.isin(images.digests, np.concatenate([r.get(name or "", images.digests[:0]) for r in records]))
+
+    trained, wanted = among("train"), np.ones(len(images), bool)
+    if lacking and not (wanted := among(split)).any():
+        raise lacking
+    if split == "train":  # not what the run held out of a folder that has no splits
+        wanted, include_trained = trained | ~(among("val") | among("test")), True
+    labels = match_labels(names, classes)[images.labels]
+    if (labels[wanted] < 0).all():
+        raise UserError(
+            f"None of the classes in {data} ({some(list(names))}) is one of the model's ({some(classes)}). "
+            "Labels are matched by name: rename the classes, or use alexnet predict."
+        )
+    unknown = Counter(names[label] for label in images.labels[wanted & (labels < 0)])
+    wanted &= labels >= 0
+    scored = wanted if include_trained else wanted & ~trained
+    if not scored.any():
+        raise UserError(
+            f"The model trained on all {wanted.sum():,} of these images. "
+            "Give others, or score them all the same with --include-trained."
+        )
+    left_out = int((wanted & ~scored).sum())
+    _note_omissions(unknown, left_out, [m.source for m, known in zip(members, seen, strict=True) if not known])
+
+    indices = np.flatnonzero(scored)
+    size = min(batch_size or batch_for(len(indices)), -(-len(indices) // 16) * 16)
+    members_images = list(zip(members, (images for _, images in opened), strict=True))
+    with scratch_kept():
+        batches = _ensemble_batches(members_images, indices, labels, size, workers, ten_crop)
+        scores = tally(batches, classes, len(images.skipped))
+    chosen = any(_was_chosen(m) and among("val", [s])[scored].any() for m, s in zip(members, seen, strict=True))
+    return Evaluation(
+        scores, dict(unknown), left_out, int((scored & trained).sum()), all(seen), "val" if chosen else None
+    )
 
 
 def match_labels(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
@@ -53,23 +130,67 @@ def match_labels(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
     shown = Counter(map(display_name, classes))
     index = {display_name(name): i for i, name in enumerate(classes) if shown[display_name(name)] == 1}
     index |= {unicodedata.normalize("NFC", name): i for i, name in enumerate(classes)}  # macOS splits accents off
-    return np.array([index.get(unicodedata.normalize("NFC", name), -1) for name in names])
+    return np.array([index.get(unicodedata.normalize("NFC", name), -1) for name in names], np.int32)
 
 
-def chances_of(
-    model: Classifier, images: Split, ten_crop: bool, batch_size: int | None, workers: int | None
-) -> np.ndarray:
-    batch_size = min(batch_size or batch_for(len(images)), -(-len(images) // 16) * 16)
-    batches = evaluation_batches(images, batch_size=batch_size, workers=workers)
-    with progress("Evaluating", len(images)) as advance, scratch_kept():
+def _ensemble_batches(
+    members: list[tuple[Classifier, Split]],
+    indices: np.ndarray,
+    labels: np.ndarray,
+    size: int,
+    workers: int | None,
+    ten_crop: bool,
+) -> Iterator[tuple[Any, np.ndarray]]:
+    """The logarithms of the mean probabilities, in the first model's order of classes, and the labels."""
+    (first, _), *others = members
+    orders = [slice(None), *(match_labels(first.classes, model.classes) for model, _ in others)]
+    streams = {id(images): split_batches(images, indices, size, workers) for _, images in members}
+    with progress("Evaluating", len(indices)) as advance:
+        for batches in zip(*streams.values(), strict=True):
+            views, chances = {key: batch.views for key, batch in zip(streams, batches, strict=True)}, []
+            for (model, images), order in zip(members, orders, strict=True):
+                forward, weights, placed = model.place(views[id(images)])
+                chances.append(forward(weights, placed, ten_crop)[:, order])
+            rows = batches[0].items
+            mean = reduce(jnp.logaddexp, chances) - math.log(len(members)) if others else chances[0]
+            yield mean, np.pad(labels[rows], (0, size - len(rows)), constant_values=-1)
+            advance(len(rows))
 
-        def views() -> Iterator[np.ndarray]:
-            for batch, _ in batches:
-                yield batch
-                advance(len(batch))
 
-        return averaged_over_crops(model.run, model.network, views(), ten_crop)[: len(images)]
+def _listed(models: Model | Sequence[Model]) -> Sequence[Model]:
+    return [models] if isinstance(models, Classifier | str | Path) else models
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (", …" if len(names) > 8 else "")
+def _common_classes(models: Sequence[Classifier]) -> list[str]:
+    for model in models:
+        if not model.named:
+            raise UserError(
+                f"{model.source or 'The model'} does not name its {len(model.classes):,} classes. "
+                "Give --classes FILE, with a name a line in the order of its outputs."
+            )
+        if sorted(model.classes) != sorted(models[0].classes):
+            raise UserError("The models of an ensemble must know the same classes. Evaluate these one at a time.")
+    return models[0].classes
+
+
+def _own_input(model: Classifier, data: str) -> Input:
+    if model.source and (folder := run_of(model.source)):
+        config = read_record(folder).config
+        if config.data and Path(config.data).resolve() == Path(data).expanduser().resolve():
+            return config.input
+    return Input()
+
+
+def _was_chosen(model: Classifier) -> bool:
+    """An unfinished run gives its best checkpoint on validation."""
+    folder = model.source and run_of(model.source)
+    return bool(folder and read_results(folder).get("chosen_on", "val"))
+
+
+def _note_omissions(unknown: Counter[str], trained_on: int, unrecorded: list[Any]) -> None:
+    if unknown:
+        note(f"Left out {unknown.total():,} images of classes that the model does not know: {some(list(unknown))}.")
+    if trained_on:
+        note(f"Left out {trained_on:,} images that the model trained on. --include-trained scores them too.")
+    for source in filter(None, unrecorded):
+        note(f"{source} does not say which images it trained on, so none could be left out for that.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from alexnet_jax.config import Preprocessing
@@ -30,6 +31,12 @@ def crops(side: int, size: int, ten: bool = False) -> list[Crop]:
     corners = [(0, 0), (0, end), (end, 0), (end, end)] if ten and end else []
     mirrors = (False, True) if ten else (False,)
     return [Crop(top, left, mirrored) for top, left in [(middle, middle), *corners] for mirrored in mirrors]
+
+
+def central(view: np.ndarray, size: int) -> np.ndarray:
+    """The part of one view that the network sees."""
+    start = centre(len(view), size)
+    return view[start : start + size, start : start + size]
 
 
 class Forward:

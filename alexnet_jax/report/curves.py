@@ -1,6 +1,7 @@
 """Logged numbers against time, drawn the same way on the page and in a study's plot."""
 
 import io
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,11 +40,21 @@ def over_seeds(arm: Arm, key: str, against: str) -> tuple[np.ndarray, np.ndarray
     return times, np.array([np.interp(times, x, y) for x, y in seeds])
 
 
+def by_stage(arm: Arm) -> list[Arm]:
+    """Each stage's training rows apart, since speeds and learning rates jump between them; and the evaluations."""
+
+    def part(row: dict[str, Any]) -> Any:
+        return None if "split" in row else row.get("stage", 0)
+
+    parts = dict.fromkeys(part(row) for log in arm for row in log)
+    return [[[row for row in log if part(row) == name] for log in arm] for name in parts]
+
+
 def draw(axes: Axes, arms: Sequence[Arm], keys: Sequence[str], against: str = "epoch") -> None:
     """Each arm's mean in its colour, with the range shaded. A second key is dashed."""
     for index, arm in enumerate(arms):
-        for key, dashes in zip(keys, ("-", (0, (2, 1.5))), strict=False):
-            times, values = over_seeds(arm, key, against)
+        for (key, dashes), part in itertools.product(zip(keys, ("-", (0, (2, 1.5))), strict=False), by_stage(arm)):
+            times, values = over_seeds(part, key, against)
             if not times.size:
                 continue
             marker = "o" if len(times) <= 12 else ""
@@ -60,6 +71,10 @@ def draw(axes: Axes, arms: Sequence[Arm], keys: Sequence[str], against: str = "e
     axes.set_xlabel(against, color=INK, size=9, labelpad=2)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=against == "step"))
     axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    if keys[0] == "images_per_second" and 0 < 10 * axes.dataLim.y0 < axes.dataLim.y1:  # or the slow stage lies on zero
+        axes.set_ylim(10 ** np.floor(np.log10(axes.dataLim.y0)), 1.2 * axes.dataLim.y1)
+        axes.set_yscale("log")
+        axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:.0%}" if keys[0] == "top1" else "{x:,g}")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(INK)

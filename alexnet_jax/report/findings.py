@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from alexnet_jax.inference.scores import top_classes
 from alexnet_jax.report.probe import Sample
 
 CARDS, QUERIES, NEIGHBOURS, PAIRS = 12, 5, 6, 15
@@ -54,7 +53,7 @@ def units(samples: list[Sample]) -> list[Units]:
 
 
 def picture(sample: Sample, row: int) -> Picture:
-    top = [(int(i), float(sample.chances[row, i])) for i in top_classes(sample.chances[[row]])[0]]
+    top = list(zip(sample.top[row].tolist(), sample.chances[row].tolist(), strict=True))
     return Picture(data_uri(sample.pixels(row)), sample.split.name(sample.indices[row]), int(sample.labels[row]), top)
 
 
@@ -64,8 +63,8 @@ def examples(held: Sample) -> list[Picture]:
 
 
 def mistakes(held: Sample) -> list[Picture]:
-    wrong = np.flatnonzero(held.chances.argmax(1) != held.labels)
-    surest = wrong[np.argsort(-held.chances[wrong].max(1), kind="stable")]
+    wrong = np.flatnonzero(held.top[:, 0] != held.labels)
+    surest = wrong[np.argsort(-held.chances[wrong, 0], kind="stable")]
     return [picture(held, row) for row in surest[:CARDS]]
 
 
@@ -84,7 +83,7 @@ def confusions(counted: list[list[int]] | None, held: Sample | None) -> Confusio
     """Over the whole split if the run has counted them, else over the sample."""
     if counted or not held:
         return Counter({(true, predicted): count for true, predicted, count in counted or []})
-    return Counter(zip(held.labels.tolist(), held.chances.argmax(1).tolist(), strict=True))
+    return Counter(zip(held.labels.tolist(), held.top[:, 0].tolist(), strict=True))
 
 
 def class_sizes(counts: Confusions) -> Counter[int]:

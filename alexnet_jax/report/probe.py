@@ -2,19 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from alexnet_jax.config import Preprocessing
 from alexnet_jax.data.dataset import Split
-from alexnet_jax.inference.scores import crops, probabilities
-from alexnet_jax.model.layers import CLASSIFIER, Network, ReLU, Tanh
-from alexnet_jax.model.module import AlexNet, normalise
-from alexnet_jax.model.trained import Trained, Weights
-from alexnet_jax.parallel.cluster import cache_programs
+from alexnet_jax.inference.classifier import Classifier
+from alexnet_jax.inference.forward import central
+from alexnet_jax.inference.pictures import split_batches
+from alexnet_jax.inference.scores import log_probabilities, top_classes
+from alexnet_jax.model.layers import CLASSIFIER, Network, Node, ReLU, Tanh
 
 BATCH, MOST_IMAGES = 64, 2048
 BUDGET = 180e9  # multiplications: under a second on two cores
@@ -30,7 +29,8 @@ class Sample:
     split: Split
     indices: np.ndarray  # (N,)
     size: int  # of the crop
-    chances: np.ndarray  # (N, classes)
+    top: np.ndarray  # (N, up to 5): the likeliest classes
+    chances: np.ndarray  # theirs
     features: np.ndarray  # (N, units): what the classifier reads
     activity: dict[str, np.ndarray]  # (N, units) by layer: the share of a unit's outputs that pass a gradient
 
@@ -42,7 +42,7 @@ class Sample:
         return self.split.labels[self.indices]
 
     def pixels(self, row: int) -> np.ndarray:
-        return _centres(self.split, self.indices[[row]], self.size)[0]
+        return central(self.split.view(self.indices[row]), self.size)
 
 
 def affordable(network: Network) -> int:
@@ -52,46 +52,44 @@ def affordable(network: Network) -> int:
     return min(MOST_IMAGES, 2 * BATCH * max(1, round(BUDGET / cost / (2 * BATCH))))
 
 
-def probe(trained: Trained, train: Split, held_out: Split | None) -> tuple[Sample, Sample | None]:
+def probe(model: Classifier, train: Split, held_out: Split | None) -> tuple[Sample, Sample | None]:
     """A sample of each. With many classes, training images come from those of the first held-out ones."""
-    cache_programs()
-    weights = jax.device_put(Weights(trained.params, trained.stats), jax.local_devices()[0])
-    count, random = affordable(trained.network), np.random.default_rng(0)
+    count, random = affordable(model.network), np.random.default_rng(0)
     if held_out is None:
-        return _sample(trained, weights, train, random.permutation(len(train))[:count]), None
-    held = _sample(trained, weights, held_out, random.permutation(len(held_out))[: count // 2])
+        return _sample(model, train, random.permutation(len(train))[:count]), None
+    held = _sample(model, held_out, random.permutation(len(held_out))[: count // 2])
     count -= BATCH * math.ceil(len(held) / BATCH)
     pool = random.permutation(len(train))
-    if len(train) > count < PER_CLASS * trained.network.classes:
+    if len(train) > count < PER_CLASS * model.network.classes:
         learnt = held.labels[np.isin(held.labels, train.labels)].tolist()
         classes = list(dict.fromkeys(learnt))[: count // PER_CLASS]
         pool = pool[np.argsort(~np.isin(train.labels[pool], classes), kind="stable")]
-    return _sample(trained, weights, train, pool[:count]), held
+    return _sample(model, train, pool[:count]), held
 
 
-def _centres(split: Split, indices: np.ndarray, size: int) -> np.ndarray:
-    return next(crops(split.views(indices), size))
+def _sample(model: Classifier, split: Split, indices: np.ndarray) -> Sample:
+    network, batches = model.network, []
+    names = tuple(node.name for node in (*_activations(network), *network.nodes[-2:]))
+    responses = model.over(
+        split_batches(split, indices, BATCH), lambda forward, *given: forward.layers(*given, names, _response)
+    )
+    for _, (log_chances, *others) in responses:
+        top = top_classes(log_chances)
+        batches.append((top, np.exp(np.take_along_axis(log_chances, top, 1)), *others))
+    top, chances, features, activity = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    by_block = {node.block: activity[node.name] for node in _activations(network)}
+    return Sample(split, indices, network.image_size, top, chances, features, by_block)
 
 
-def _sample(trained: Trained, weights: Weights, split: Split, indices: np.ndarray) -> Sample:
-    network, batches = trained.network, []
-    for start in range(0, len(indices), BATCH):
-        images = _centres(split, indices[start : start + BATCH], network.image_size)
-        padded = np.resize(images, (BATCH, *images.shape[1:]))
-        batches.append(_respond(weights, padded, network, trained.preprocessing))
-    logits, features, activity = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(indices)], *batches)
-    return Sample(split, indices, network.image_size, probabilities(logits, network), features, activity)
+def _activations(network: Network) -> list[Node]:
+    return [node for node in network.nodes if isinstance(node.layer, ReLU | Tanh)]
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _respond(
-    weights: Weights, images: jax.Array, network: Network, preprocessing: Preprocessing
-) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
-    _, seen = AlexNet(network).apply(weights.variables, normalise(images, preprocessing), capture_intermediates=True)
-    outputs, activity = {n.name: seen["intermediates"][n.name]["__call__"][0] for n in network.nodes}, {}
-    for node in network.nodes:
-        if isinstance(node.layer, ReLU | Tanh):
-            x = outputs[node.name]
-            active = x > 0 if isinstance(node.layer, ReLU) else jnp.abs(x) < SATURATED
-            activity[node.name.partition("_")[0]] = active.mean(range(1, x.ndim - 1))
-    return outputs[CLASSIFIER], outputs[network.nodes[-2].name].reshape(len(images), -1), activity
+def _response(network: Network, outputs: dict[str, jax.Array]) -> tuple[Any, ...]:
+    activity = {}
+    for node in _activations(network):
+        x = outputs[node.name]
+        active = x > 0 if isinstance(node.layer, ReLU) else jnp.abs(x) < SATURATED
+        activity[node.name] = active.mean(range(1, x.ndim - 1))
+    features = outputs[network.nodes[-2].name]
+    return log_probabilities(outputs[CLASSIFIER], network), features.reshape(len(features), -1), activity

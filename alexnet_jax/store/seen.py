@@ -1,13 +1,17 @@
-"""seen.npz: the digests of the files that a run trained on and held out, by which a score leaves the former out."""
+"""seen.npz: the digests of the files that a run trained on and held out, so that a score can tell them apart."""
 
+import json
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from alexnet_jax.data.dataset import Dataset, Split, reopen_dataset
 from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
+from alexnet_jax.store.folder import CONFIG, MODEL, SPLIT, Record, read_record, reading
 
 SEEN = "seen.npz"
 
@@ -15,23 +19,82 @@ type Seen = dict[str, np.ndarray]  # by split. "train" includes what the runs th
 
 
 def write_seen(folder: Path, digests: Mapping[str, np.ndarray], inherited_from: str | Path | None = None) -> None:
-    """Record each split's digests. `inherited_from` is the MODEL that the run starts from, if any."""
+    """Record each split's digests. `inherited_from` is the MODEL that the run starts from, if any.
+
+    What the run is already recorded to have trained on is kept.
+    """
     seen = {split: np.asarray(values, np.uint64) for split, values in digests.items()}
-    earlier = [read_seen(folder) if (folder / SEEN).exists() else {}, read_seen(inherited_from or folder / SEEN)]
-    trained = [known["train"] for known in (seen, *earlier) if "train" in known]
-    if trained:
-        seen["train"] = np.unique(np.concatenate(trained))
+    seen = _with_training(seen, _stored(folder), read_seen(inherited_from) if inherited_from else {})
     with atomic(folder / SEEN) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **seen)
 
 
-def read_seen(model: str | Path) -> Seen:
-    """Empty if the model does not say."""
-    path = Path(model) / SEEN
-    if not path.is_file():
+def read_seen(model: str | Path, data: str | None = None, _heirs: tuple[Path, ...] = ()) -> Seen:
+    """Empty if the model does not say.
+
+    A run of format 1 has no such file. Its data is looked for where it was, in the cache, and at `data`.
+    """
+    folder = run_of(model)
+    if folder is None or folder in _heirs:
+        return {}
+    if (folder / SEEN).exists():
+        return _stored(folder)
+    record = read_record(folder)
+    for place in dict.fromkeys(filter(None, (record.config.data, data))):
+        with suppress(UserError):
+            seen = {name: split.digests for name, split in run_data(record, place).splits.items()}
+            return _with_training(
+                seen, read_seen(init, data, (*_heirs, folder)) if (init := record.config.init) else {}
+            )
+    return {}
+
+
+def seen_by_name(model: str | Path | None, images: Split) -> Seen:
+    """The last resort for format 1: beside the files that split.json holds out, all others count as trained on."""
+    folder = run_of(model) if model else None
+    if folder is None or not (folder / SPLIT).exists():
+        return {}
+    names = np.array([images.name(index) for index in range(len(images))], object)
+    with reading(folder / SPLIT):
+        held_out = {split: set(files) for split, files in json.loads((folder / SPLIT).read_bytes())["held_out"].items()}
+    found = {split: np.array([name in files for name in names]) for split, files in held_out.items()}
+    if not any(map(np.any, found.values())):
+        return {}
+    found["train"] = ~np.any(list(found.values()), axis=0)
+    return {split: images.digests[rows] for split, rows in found.items()}
+
+
+def run_of(model: str | Path) -> Path | None:
+    """The run folder that a MODEL is, or whose own model file it is."""
+    path = Path(model).expanduser().resolve()
+    folder = path.parent if path.name == MODEL else path
+    return folder if (folder / CONFIG).is_file() and any((folder / name).exists() for name in (SEEN, SPLIT)) else None
+
+
+def run_data(record: Record, data: str | None = None) -> Dataset:
+    """A run's own splits, from its pack, from `data` or from where they were."""
+    config = record.config
+    return reopen_dataset(
+        data or str(config.data),
+        config.input,
+        resize=record.preprocessing.resize,
+        pack_dir=config.pack_dir if Path(config.pack_dir or "").expanduser().is_dir() else None,
+        fingerprint=record.fingerprint,
+        classes=record.classes,
+        trained_on=config.data,
+    )
+
+
+def _stored(folder: Path) -> Seen:
+    if not (folder / SEEN).exists():
         return {}
     try:
-        with np.load(path) as saved:
+        with (folder / SEEN).open("rb") as file, np.load(file) as saved:
             return dict(saved)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(f"{path} is damaged. Remove it, and the run's images are looked up in its data.") from error
+        raise UserError(f"{folder / SEEN} is damaged. Remove it, and the run's data is consulted instead.") from error
+
+
+def _with_training(seen: Seen, *earlier: Seen) -> Seen:
+    trained = [known["train"] for known in (seen, *earlier) if "train" in known]
+    return seen | {"train": np.unique(np.concatenate(trained))} if trained else seen

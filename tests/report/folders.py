@@ -41,10 +41,15 @@ def write_log(folder, losses, top1s=()):
     return folder
 
 
-def write_run(folder, data, *, edit=lambda params: None, top1s=(0.25, 0.5), scores=None, val_fraction=None, **model):
+def write_run(
+    folder, data, *, edit=lambda params: None, top1s=(0.25, 0.5), scores=None, val_fraction=None, config=None, **model
+):
     """With `scores`, a finished run."""
-    model = Model("small", filters=(8,) * 5, kernels=(3,) * 5, units=16, image_size=SIDE, batch_norm=False, **model)
-    config = Config(data=str(data), model=model, input=Input(val_fraction=val_fraction), steps=30, batch_size=4)
+    model = Model(
+        "small", filters=(8,) * 5, kernels=(3,) * 5, image_size=SIDE, batch_norm=False, **{"units": 16} | model
+    )
+    fields = {"data": str(data), "input": Input(val_fraction=val_fraction), "steps": 30, "batch_size": 4}
+    config = Config(model=model, **fields | (config or {}))
     dataset = None if data == "synthetic" else open_dataset(str(data), config.input, resize=SIDE)
     classes = dataset.classes if dataset else tuple(map(str, range(1000)))
     network, random = build_network(model, len(classes)), np.random.default_rng(1)

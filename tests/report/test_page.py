@@ -1,22 +1,27 @@
 import base64
 import html
 import io
+import json
 import re
 import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
-from alexnet_jax.config import Input, Model
+from alexnet_jax.config import Input, Model, Stage
 from alexnet_jax.data.dataset import open_dataset
 from alexnet_jax.errors import UserError
+from alexnet_jax.inference.checking import check
 from alexnet_jax.inference.classifier import load
 from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.report import probe
+from alexnet_jax.report.curves import draw
 from alexnet_jax.report.page import write_report
+from alexnet_jax.report.run import read_runs
 from alexnet_jax.store.folder import RESULTS, write_json
 from tests.report.folders import SIDE, write_images, write_run
 
@@ -24,7 +29,7 @@ CLASSES = ["$x^$", "<script>", "猫"]  # sorted
 
 
 def report(*folders, data=None):
-    return write_report(folders, data).read_text("utf-8")
+    return write_report(folders, data, self_contained=True).read_text("utf-8")
 
 
 def section(page, name):
@@ -144,7 +149,7 @@ def test_saturated_tanh_units_under_a_head_with_no_fc7(tmp_path):
         params["conv3"]["bias"][:2] = [50, -50]
 
     data = write_images(tmp_path / "data", ["a", "b\udcff"], train=10)
-    options = {"val_fraction": 0.3, "activation": "tanh", "head": "linear"}
+    options = {"val_fraction": 0.3, "activation": "tanh", "head": "linear", "units": None}
     page = report(write_run(tmp_path / "run", data, edit=saturate, **options))
     assert [row[2] for row in table(section(page, "dead"))] == ["0", "0", "2", "0", "0"]
     assert "in the trunk's features" in text(section(page, "neighbours"))
@@ -159,6 +164,7 @@ def test_many_classes_give_pairs_from_the_results_and_neighbours_from_few_classe
     scores = {"val": vars(Scores(0.25, 0.75, 150, 1.0, 0.5, {}, counted, 0, 25))}
     page = report(write_run(tmp_path / "run", data, scores=scores))
     assert table(section(page, "confusions")) == [["c03", "c01", "30", "60.0%"], ["c00", "c07", "10", "10.0%"]]
+    assert "c00 90% of 100 c01 not scored" in text(section(page, "confusions"))
     assert "75.0% top-5, val, 150 images" in text(page)
     assert "64 of the 100 val images" in text(section(page, "mistakes"))
     assert "64 of the 200, in 8 classes" in text(section(page, "neighbours"))
@@ -184,18 +190,21 @@ def test_a_run_with_no_checkpoint_has_its_curves(tmp_path, data):
     assert page.count("<svg") == 4 and "no checkpoint yet" in page
 
 
-def test_moved_data(tmp_path):
+def test_moved_data(tmp_path, monkeypatch):
     data = write_images(tmp_path / "data", CLASSES, train=2, val=2)
     run = write_run(tmp_path / "run", data)
     moved = data.rename(tmp_path / "moved")
+    monkeypatch.setenv("ALEXNET_CACHE", str(cache := tmp_path / "cache"))
     assert "pass --data" in text(section(report(run), "examples"))
 
     full = section(report(run, data=str(moved)), "examples")
     assert len(images(full)) == 6
+    shutil.rmtree(cache)
     assert section(report(run), "examples") == full
 
     retrained = write_run(tmp_path / "retrained", moved, edit=plant)
     shutil.copy(retrained / "model.safetensors", run)
+    shutil.rmtree(cache)
     assert "pass --data" in text(section(report(run), "examples"))
 
 
@@ -222,6 +231,73 @@ def test_several_runs_are_compared(tmp_path):
     second_colour = re.findall('class="line" style="color: (.*?)"', curves)[1]
     assert all(f"stroke: {second_colour}" in svg for svg in curves.split("<svg")[1:])
     assert not (second / "report.html").exists()
+
+
+def test_the_page_is_safe_to_send_and_its_photos_lie_beside_it(alexnet, tmp_path, data, page):
+    places = {"out": str(tmp_path), "pack_dir": "secret-packs", "init": "secret.pth", "name": "/home/secret"}
+    run = write_run(tmp_path / "run", data, config=places)
+    other = write_run(tmp_path / "secret" / "deep" / "run", "synthetic")
+    (run / "private").mkdir(0o700)
+    for name in ("0123456789abcdef.png", "mine.png"):
+        (run / "private" / name).touch()
+    alexnet("report", run, other)
+    shared, whole = ((run / name).read_text("utf-8") for name in ("report.html", "private/report.html"))
+    for secret in ("secret", "bmp", str(data.parent), data.name):
+        assert secret in whole and secret not in shared
+    assert len(images(shared)) == len(images(section(shared, "filters"))) == 8
+    beside = re.findall('src="(private/.*?)"', shared)
+    np.testing.assert_equal([np.asarray(Image.open(run / name)) for name in beside], images(page)[8:])
+    assert {f"private/{path.name}" for path in (run / "private").glob("*.png")} == {*beside, "private/mine.png"}
+    assert not any((run / name).stat().st_mode & 0o077 for name in (*beside, "private/report.html"))
+    alexnet("report", run, other, "--self-contained")
+    assert (run / "report.html").read_text("utf-8") == whole
+
+
+def test_photos_that_are_kept_from_a_page_of_format_1_become_private(tmp_path, monkeypatch):
+    data = write_images(tmp_path / "data", CLASSES, train=2, val=2)
+    report(run := write_run(tmp_path / "run", data))  # such a page held its photos
+    shutil.rmtree(run / "private")
+    shutil.rmtree(data)
+    monkeypatch.setenv("ALEXNET_CACHE", str(tmp_path / "empty cache"))
+    shared = write_report([run]).read_text("utf-8")
+    assert "bmp" not in shared and section(shared, "examples").count('src="private/') == 6
+    assert not (run / "private").stat().st_mode & 0o077
+
+
+def test_a_fine_tuning_report_shows_the_suspects_of_check(tmp_path, data, run, page):
+    tuned = write_run(tmp_path, data, edit=plant, config={"init": str(run)})
+    expected = [photo.file for photo, _ in check(data, run).suspects]
+    assert files(section(report(tuned), "suspects")) == expected[:24] and len(expected) > 24
+    assert 'id="suspects"' not in page
+
+
+@pytest.mark.parametrize("logged", [True, False], ids=["stages logged", "format 1"])
+def test_speeds_and_curves_are_each_stages_own(tmp_path, logged):
+    run = write_run(tmp_path, "synthetic", config={"stages": (Stage(share=4), Stage(share=1))})
+    rows = [{"step": s, "loss": 1, "images_per_second": 4000, "seconds": s / 1000} for s in range(1, 25)]
+    rows += [{"step": s, "loss": 1, "images_per_second": 2, "seconds": 2 * (s - 24)} for s in range(25, 31)]
+    rows = [row | {"epoch": row["step"]} | ({"stage": int(row["step"] > 24)} if logged else {}) for row in rows]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    page = report(run)
+    assert "2 images a second, median of stage 2" in text(page) and "Learning rate" not in page
+    assert table(section(page, "curves")) == [["1", "24", "4,000", "0:00:00"], ["2", "6", "2", "0:00:12"]]
+    axes = Figure().subplots()
+    draw(axes, [[read_runs([run])[0].log]], ["images_per_second"])
+    assert [set(line.get_ydata()) for line in axes.lines] == [{4000}, {2}] and axes.get_yscale() == "log"
+
+
+def test_a_score_that_chose_the_model_says_so_and_no_class_vanishes(tmp_path, data):
+    scores = vars(Scores(0.75, 1.0, 4, 1.0, 0.5, {}, [[0, 0, 3], [2, 0, 1]], 0, 3))
+    results = {"step": 20, "scores": {"val": scores, "test": scores}, "chosen_on": "val"}
+    write_json(write_run(tmp_path, data) / RESULTS, results)
+    page = report(tmp_path)
+    assert "val, 4 images * 75.0% top-1, test, 4 images 150" in text(page) and "* The model was chosen" in text(page)
+    assert [row[4:] for row in table(section(page, "confusions"))] == [["3", "100%"], ["0", "not scored"], ["1", "0%"]]
+
+
+def test_a_run_on_images_in_memory_needs_no_data(tmp_path):
+    page = report(write_run(tmp_path, "synthetic", config={"data": None}))
+    assert "came from a program" in page and "--data" not in page
 
 
 def test_larger_networks_get_smaller_samples():
