@@ -1,10 +1,13 @@
-# Each target first builds .venv if need be. PYTHON picks the interpreter, and EXTRAS=dev,cuda adds GPUs.
+# Each target first builds .venv if need be. PYTHON picks the interpreter, and EXTRAS=dev,cuda (or cuda12) adds GPUs.
 PYTHON ?= python3
 EXTRAS ?= dev
 TORCH_PYTHON ?= .venv-torch/bin/python
-PYTEST = .venv/bin/pytest -q -n 2
+# The tests start many processes, and none should have to compile the same Python again.
+PYTEST = PYTHONDONTWRITEBYTECODE= .venv/bin/pytest -q -n 2 --dist worksteal
+# JAX's build for CUDA 12 can lag behind its releases, so that extra takes the newest JAX that has one.
+UNPINNED = $(if $(findstring cuda12,$(EXTRAS)),/^jax/d)
 
-.PHONY: quickstart install test test-slow test-torch lint benchmark
+.PHONY: quickstart install test test-slow test-torch test-all lint benchmark
 
 quickstart: install
 	.venv/bin/python launch/train.py --config configs/quickstart.py
@@ -20,6 +23,9 @@ test-slow: install
 test-torch: install $(TORCH_PYTHON)
 	TORCH_PYTHON=$(TORCH_PYTHON) $(PYTEST) -m torch
 
+test-all: install $(TORCH_PYTHON)
+	TORCH_PYTHON=$(TORCH_PYTHON) $(PYTEST)
+
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -33,7 +39,8 @@ benchmark: install $(TORCH_PYTHON)
 .venv/installed-$(EXTRAS): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("alexnet-jax needs Python 3.12 or later, and $(PYTHON) is %d.%d. Try: make PYTHON=python3.12" % sys.version_info[:2])'
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	sed '$(UNPINNED)' constraints.txt > .venv/constraints.txt
+	.venv/bin/python -m pip install --quiet $(PIP_FLAGS) --constraint .venv/constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@
 
 # PyTorch is only an oracle and a peer, so it has an environment of its own.
