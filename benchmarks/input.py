@@ -17,6 +17,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
@@ -72,16 +73,31 @@ def timed(batches, seconds: float, least: int = 0) -> tuple[float, float]:
 
 
 def delivered(path: Path, crop: str, workers: int) -> tuple[float, float]:
-    """Images/s that arrive on the device from a pack in the page cache, and the trainer's CPU seconds for each."""
+    """Images/s that arrive on the device from a pack in the page cache, and the trainer's CPU seconds for each.
+
+    Those leave out the calls that send arrays to the device.
+    """
+    from alexnet_jax.feed.shards import Shards
+
+    sending, send = [], Shards.send
+
+    def timed_send(*arguments):
+        start, array = time.thread_time(), send(*arguments)
+        sending.append(time.thread_time() - start)
+        return array
+
     split = open_dataset(str(path), Input(), resize=256).splits["train"]
     with split.path.open("rb") as records:  # torchvision's files are cached too; else this times the disk
         while records.read(2**22):
             pass
-    with feed_of(split, BATCH, "host", workers) as feed:
+    with feed_of(split, BATCH, "host", workers) as feed, patch.object(Shards, "send", timed_send):
         batches = feed.batches(Crop(crop, 224, 256), 0)
-        timed(batches, 1.0)  # the workers start
+        timed(batches, 1.0, least=20)  # the workers start, and touch their buffers
+        sending.clear()
+        start = time.perf_counter()
         steps, cpu = timed(batches, 3.0, least=len(split) // BATCH)
-    return steps * BATCH, cpu / BATCH
+        transfer = sum(sending) / (time.perf_counter() - start) / steps
+    return steps * BATCH, (cpu - transfer) / BATCH
 
 
 def loaded(path: Path) -> float:

@@ -4,13 +4,17 @@ A seeded shuffle deals the examples once into stripes. Each run of batch / strip
 which is reshuffled in each of its epochs. So a device needs only the stripes of its rows.
 """
 
-import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
+from alexnet_jax.data.crops import Crop
+from alexnet_jax.data.pack import Split
+
 STRIPE_EXAMPLES = 100  # at least, so that stripes' sizes differ by 1% at most
+PLANNED_ROWS, PLANNED_STEPS = 2**16, 256  # the most that is worked out at once
 SHUFFLE, CROP, DEAL, SHUFFLE_LONGER = range(4)  # streams of random numbers
 
 
@@ -25,13 +29,21 @@ def held_stripes(stripes: int, shard: int, shards: int) -> range:
     return range(shard * stripes // shards, -(-(shard + 1) * stripes // shards))
 
 
+class Plan(NamedTuple):
+    """Arrays of (steps, rows, ...)."""
+
+    examples: np.ndarray
+    epochs: np.ndarray
+    draws: np.ndarray
+    boxes: np.ndarray
+
+
 @dataclass(frozen=True)
 class Order:
     count: int  # of examples
     batch: int
     seed: int
     stripes: int
-    _shuffling: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.batch % self.stripes or self.stripes > self.count:
@@ -50,6 +62,19 @@ class Order:
         start, stop = (stripe * length + min(stripe, longer) for stripe in (stripes.start, stripes.stop))
         return np.sort(self._dealt[start:stop])
 
+    @property
+    def planned_steps(self) -> int:
+        """How many steps to plan at once, so that NumPy's cost for each call counts for little."""
+        return max(1, min(PLANNED_STEPS, PLANNED_ROWS // self.batch))
+
+    def plan(self, first: int, rows: np.ndarray, crop: Crop, split: Split) -> Plan:
+        """Some rows of the batches of `planned_steps` steps."""
+        steps = range(first, first + self.planned_steps)
+        examples, epochs, draws = (each[:, rows] for each in (*self.examples(steps), self.draws(steps, crop.draws)))
+        heights, widths = (split.rows[side][examples.ravel()] for side in ("height", "width"))
+        boxes = crop.boxes(heights, widths, draws.reshape(examples.size, crop.draws))
+        return Plan(examples, epochs, draws, boxes.reshape(*examples.shape, -1))
+
     def examples(self, steps: range) -> tuple[np.ndarray, np.ndarray]:
         """Each row's example, and how often it was drawn before. Both are (steps, batch)."""
         length, longer = divmod(self.count, self.stripes)
@@ -57,14 +82,13 @@ class Order:
         start, stop = steps.start * rows, steps.stop * rows  # in each stripe's endless run of epochs
         places, epochs = np.empty((2, self.stripes, stop - start), np.int64)
         groups = [(0, longer, length + 1, SHUFFLE_LONGER), (longer, self.stripes, length, SHUFFLE)]
-        with self._shuffling:  # or at an epoch's end every thread would shuffle
-            for first, last, size, stream in groups if longer else groups[1:]:
-                parts = [
-                    _shuffled(last - first, size, self.seed, stream, e)[:, max(start - e * size, 0) : stop - e * size]
-                    for e in range(start // size, (stop - 1) // size + 1)
-                ]
-                places[first:last] = first * (length + 1) + np.concatenate(parts, axis=1)
-                epochs[first:last] = np.arange(start, stop) // size
+        for first, last, size, stream in groups if longer else groups[1:]:
+            parts = [
+                _shuffled(last - first, size, self.seed, stream, e)[:, max(start - e * size, 0) : stop - e * size]
+                for e in range(start // size, (stop - 1) // size + 1)
+            ]
+            places[first:last] = first * (length + 1) + np.concatenate(parts, axis=1)
+            epochs[first:last] = np.arange(start, stop) // size
 
         def by_step(values: np.ndarray) -> np.ndarray:
             return values.reshape(self.stripes, len(steps), rows).swapaxes(0, 1).reshape(len(steps), self.batch)

@@ -21,9 +21,10 @@ MAX_WORKERS = 64  # by default: one trainer cannot hand out work to many more
 MAX_THREADS = 16  # that read in the trainer's own process: more would queue for the GIL
 THUMBNAIL = 96  # pixels: reading smaller images is mostly Python, and quickest in one thread
 SMALL_JOB_SECONDS = 2.0  # of CPU time in threads, after which workers are worth starting
-PIECE_BYTES, PIECE_IMAGES = 2**23, 256  # the most that a worker is given at once
+# Handing a piece to a worker costs the trainer the same whatever its size, so pieces are as large as these allow.
+PIECE_IMAGES, FILLING_BYTES = 256, 2**29  # in one piece, and in all that are under way
 SENDING = 3  # buffers on their way to the devices, while others are filled
-KEPT = 4  # buffers that the caller may still be using
+KEPT = 8  # buffers that the caller, or JAX, may not have let go of yet
 
 
 class Reader:
@@ -36,7 +37,8 @@ class Reader:
     def __init__(self, split: Split, *, images: int, buffer_bytes: int, workers: int | None) -> None:
         self._split, self._buffer_bytes = split, buffer_bytes
         self._count = min(cores(), MAX_WORKERS) if workers is None else max(1, workers)
-        self._piece_images = max(1, min(PIECE_IMAGES, PIECE_BYTES * images // buffer_bytes))
+        piece_bytes = FILLING_BYTES // (CHANNELS * self._count)
+        self._piece_images = max(1, min(PIECE_IMAGES, piece_bytes * images // buffer_bytes))
         self._ahead = SENDING + math.ceil(CHANNELS * self._count / math.ceil(images / self._piece_images))
 
         threads = 1 if workers is None and split.resize < THUMBNAIL and split.path else min(self._count, MAX_THREADS)

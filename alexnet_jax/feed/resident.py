@@ -21,7 +21,6 @@ from alexnet_jax.data.reader import Reader, stored_picture
 from alexnet_jax.feed.cutting import resampled, windows
 from alexnet_jax.feed.shards import Shards
 
-TABLE_ROWS, TABLE_STEPS = 2**17, 256  # the most that the host works out and sends at once
 COLUMNS = 4 + len(Box._fields)  # label, page, offset and the image's width, and then the box
 
 
@@ -36,7 +35,7 @@ class Holding(NamedTuple):
 class Resident:
     def __init__(self, split: Split, shards: Shards, order: Order, workers: int | None) -> None:
         self.split, self.shards, self.order, self.workers = split, shards, order, workers
-        self.table_steps = max(1, min(TABLE_STEPS, TABLE_ROWS // order.batch))
+        self.table_steps = order.planned_steps
         self.stripes = [held_stripes(order.stripes, shard, shards.count) for shard in range(shards.count)]
         self.pages: jax.Array | None = None
 
@@ -124,8 +123,7 @@ class Resident:
             raise RuntimeError("load() comes before batches()")
 
         def inputs(first: int) -> dict[str, jax.Array]:
-            table = self._table(crop, range(first, first + self.table_steps))
-            return {"pages": pages, "table": self.shards.send(table, axis=1)}
+            return {"pages": pages, "table": self.shards.send(self._table(crop, first), axis=1)}
 
         first = start - start % self.table_steps
         with ThreadPoolExecutor(1, "alexnet-tables") as planner:
@@ -136,16 +134,11 @@ class Resident:
                 for _ in range(max(start, first - self.table_steps), first):
                     yield current
 
-    def _table(self, crop: Crop, steps: range) -> np.ndarray:
+    def _table(self, crop: Crop, first: int) -> np.ndarray:
         """int32 (steps, this process's rows, COLUMNS)."""
-        own = self.shards.own_rows
-        examples, draws = self.order.examples(steps)[0][:, own], self.order.draws(steps, crop.draws)
-        draws = draws if len(own) == self.order.batch else draws[:, own]
-        heights, widths = self._sides[:, examples]
+        examples, _, _, boxes = self.order.plan(first, self.shards.own_rows, crop, self.split)
         table = np.empty((*examples.shape, COLUMNS), np.int32)
-        table[..., 0], table[..., 3] = self.split.labels[examples], widths
-        boxes = crop.boxes(heights.ravel(), widths.ravel(), draws.reshape(examples.size, crop.draws))
-        table[..., 4:] = boxes.reshape(*examples.shape, -1)
+        table[..., 0], table[..., 3], table[..., 4:] = self.split.labels[examples], self._sides[1, examples], boxes
         count = len(self.shards.own)
         for shard, drawn, part in zip(
             self.shards.own, np.hsplit(examples, count), np.hsplit(table, count), strict=True

@@ -1,10 +1,11 @@
 """Training crops that the host cuts and sends, a batch at a time and several batches at once."""
 
 import itertools
+import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import closing
-from functools import partial
+from functools import lru_cache, partial
 
 import jax
 import numpy as np
@@ -41,10 +42,13 @@ class Streamed:
         image_bytes = 3 * crop.size**2
         offsets = np.arange(len(own)) * image_bytes
         reader = Reader(split, images=len(own), buffer_bytes=len(own) * image_bytes, workers=self.workers)
+        planning = threading.Lock()  # or every thread would work the same plan out
+        plan = lru_cache(maxsize=2)(partial(self.order.plan, rows=own, crop=crop, split=split))
 
         def inputs(step: int) -> dict[str, jax.Array]:
-            examples, epochs = (values[0, own] for values in self.order.examples(range(step, step + 1)))
-            draws = self.order.draws(range(step, step + 1), crop.draws)[0, own]
+            within = step % self.order.planned_steps
+            with planning:
+                examples, epochs, draws, boxes = (rows[within] for rows in plan(step - within))
             if isinstance(split, GrainSplit):
                 batch = {key: np.empty((len(own), *shapes[key].shape[1:]), shapes[key].dtype) for key in split.fields}
 
@@ -59,7 +63,6 @@ class Streamed:
                 pixels = reader.read(picture, examples, np.arange(len(own)), offsets)
             else:
                 batch = {"label": split.labels[examples]}
-                boxes = crop.boxes(split.rows["height"][examples], split.rows["width"][examples], draws)
                 pixels = reader.read(partial(cropped_picture, crop), examples, boxes, offsets)
             batch["image"] = pixels.reshape(-1, crop.size, crop.size, 3)
             return {key: self.shards.send(rows) for key, rows in batch.items()}

@@ -1,7 +1,6 @@
 import pytest
 
-from alexnet_jax.data import pages, reader
-from alexnet_jax.feed import resident
+from alexnet_jax.data import order, pages, reader
 from tests.feed.pictures import coordinates, raw_split
 
 
@@ -17,4 +16,4 @@ def several_of_everything(monkeypatch):
     """Several pieces to a batch, pages to a device and tables to a run."""
     monkeypatch.setattr(reader, "PIECE_IMAGES", 20)
     monkeypatch.setattr(pages, "PAGE_BYTES", 25_000)
-    monkeypatch.setattr(resident, "TABLE_STEPS", 7)
+    monkeypatch.setattr(order, "PLANNED_STEPS", 7)
