@@ -11,27 +11,25 @@ from alexnet_jax.errors import UserError
 
 type Classes = str | Path | Sequence[str]  # a text file with a name a line, or the names
 
+MAX_LISTS = 100  # that are looked at, since a small pickle can name one long list many times
 _NAME, _INDEX, _TO = "(class|label)(es|s|_?names?)?", "(idx|index|id)", "_?(to|2)_?"
 # A map states each output's index, so it counts for more than a list, which may be in an order for display.
-MAPS = re.compile(rf"{_NAME}{_TO}{_INDEX}|(?P<by_index>{_INDEX}{_TO}{_NAME})|{_NAME}_(indices|map|mapping)", re.I)
-LISTS = re.compile(rf"{_NAME}_?|{_NAME}_list|names|categories|vocab", re.I)
+TO_INDEX, FROM_INDEX = rf"{_NAME}{_TO}{_INDEX}", rf"{_INDEX}{_TO}{_NAME}"
+MAPS = rf"{TO_INDEX}|{FROM_INDEX}|{_NAME}_(indices|map|mapping)"
+LISTS = rf"{_NAME}_?|{_NAME}_list|names|categories|vocab"
 
 
 def carried_names(entries: dict[str, Any]) -> dict[str, tuple[str, ...]]:
     """The class lists among a checkpoint's entries, such as `class_to_idx` or `meta.classes`, by entry."""
+    titles = {key: key.rpartition(".")[2].lower() for key in entries}
     for pattern in (MAPS, LISTS):
-        lists = {
-            key: names
-            for key, value in entries.items()
-            if (match := pattern.fullmatch(key.rpartition(".")[2]))
-            and (names := _in_order(value, bool(match.groupdict().get("by_index"))))
-        }
-        if lists:
+        keys = [key for key, title in titles.items() if re.fullmatch(pattern, title)][:MAX_LISTS]
+        if lists := {key: names for key in keys if (names := _in_order(entries[key], titles[key]))}:
             return lists
     return {}
 
 
-def _in_order(value: Any, by_index: bool) -> tuple[str, ...]:
+def _in_order(value: Any, title: str) -> tuple[str, ...]:
     """The names in a list, or in a map from or to the indices 0, 1, …. None at all if `value` is anything else."""
     if isinstance(value, str):  # safetensors' metadata
         try:
@@ -39,11 +37,16 @@ def _in_order(value: Any, by_index: bool) -> tuple[str, ...]:
         except (ValueError, RecursionError):
             return ()
     if isinstance(value, dict):
-        if not all(type(part) in (str, int) for pair in value.items() for part in pair):
-            return ()
-        by_index = by_index or all(isinstance(name, str) for name in value.values())
-        names = {str(k if by_index else v): v if by_index else k for k, v in value.items()}
-        value = [names.get(str(index)) for index in range(len(value))]
+        pairs = [pair for pair in value.items() if {type(part) for part in pair} <= {str, int}]
+        readings = [] if re.fullmatch(TO_INDEX, title) else [pairs]
+        readings += [] if re.fullmatch(FROM_INDEX, title) else [[pair[::-1] for pair in pairs]]
+        # Names can be numbers too. Where the title does not say which way the map goes, its types or values must.
+        if len(readings) == 2 and (typed := [r for r in readings if all(type(index) is int for index, _ in r)]):
+            readings = typed
+        tables = [{str(index): name for index, name in reading} for reading in readings]
+        orders = {tuple(table.get(str(index)) for index in range(len(value))) for table in tables}
+        complete = [order for order in orders if None not in order]
+        value = complete[0] if len(complete) == 1 else None
     if not (isinstance(value, list | tuple) and all(type(name) in (str, int) for name in value)):
         return ()
     return tuple(map(str, value)) if len(set(map(str, value))) == len(value) else ()

@@ -19,7 +19,7 @@ from alexnet_jax.weights.classes import carried_names
 from alexnet_jax.weights.metadata import VERSION_KEY, describe, interpret
 from alexnet_jax.weights.pth import is_pth, read_pth
 from alexnet_jax.weights.safetensors_file import read_safetensors, write_safetensors
-from alexnet_jax.weights.search import find_alexnet
+from alexnet_jax.weights.search import NO_HEAD, find_alexnet
 from alexnet_jax.weights.state_dict import from_state_dict, is_torchvision, to_state_dict, torchvision_network
 
 IMAGENET1K_V1 = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"  # named after its SHA-256
@@ -102,6 +102,8 @@ def _imported(path: Path, entries: dict[str, Any], whole: bool) -> Trained:
             f"{found.headless}, so it gives its convolutions alone. "
             "Train a head on them: alexnet train --config finetune --init"
         )
+    if found.headless not in (None, NO_HEAD):
+        note(f"Taking only the convolutions of {path}: {found.headless}.")
     if others:
         note(f"{path} holds different AlexNets. Taking {found.place}*, and not {'* or '.join(others)}*.")
     network, params = from_state_dict(found.tensors)

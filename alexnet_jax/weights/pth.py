@@ -136,9 +136,9 @@ def _walk(container: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, An
             continue
         if key in MODULE_PARTS:
             yield from _walk(value, prefix, seen)
-        elif len(name := f"{prefix}{key}") <= MAX_KEY:
-            yield name, value
-            yield from _walk(value, f"{name}.", seen)
+        elif len(prefix) + len(str(key)) <= MAX_KEY:
+            yield f"{prefix}{key}", value
+            yield from _walk(value, f"{prefix}{key}.", seen)
 
 
 def _load(file: BinaryIO, persistent: Callable[[Any], Any] | None = None) -> Any:

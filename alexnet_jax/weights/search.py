@@ -17,6 +17,7 @@ LAYER_KEY = re.compile(r"(^|\.)(weight|bias|running_mean)$")  # other tensors ar
 FEATURES = expected_shapes(torchvision_network(1000), "features")
 LAST_POOL = 12  # its index in `features`
 MAX_CANDIDATES = 16
+NO_HEAD = "it has no classifier beside its features"
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _with_head(layers: dict[str, Any], place: str, heads: dict[str, str | None])
     """The convolutions at `place`, with their head only if it is torchvision's and nothing else may read from them."""
     trunk = {f"features.{key}": layers[place + key] for key in FEATURES}
     if (head := heads[place]) is None:
-        return Found(place, trunk, "it has no classifier beside its features")
+        return Found(place, trunk, NO_HEAD)
     classes = next(iter(_shape(layers.get(f"{head}6.weight"))), 0) or 1000
     shapes = expected_shapes(torchvision_network(classes), "classifier")
     if misfit := _misfit({key: x for key, x in layers.items() if key.startswith(head)}, head, shapes):
