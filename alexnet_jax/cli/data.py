@@ -27,7 +27,7 @@ def prepare(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         "counts": data.counts(),
         "labels_from": data.labels_from,
         "left_out": data.left_out,
-        "not_scored": sum(map(len, data.with_copies.values())) - sum(map(len, data.splits.values())),
+        "not_scored": data.not_scored(),
         "skipped": len(skipped),
         "skipped_files": skipped,
         "pack": str(data.path),

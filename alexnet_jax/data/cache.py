@@ -11,15 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from alexnet_jax.data.pack import MANIFEST, ORIGIN, RUNS, checksum, is_draft, read_origin
+from alexnet_jax.data.pack import MANIFEST, ORIGIN, RUNS, Origin, checksum, is_draft, read_origin
 from alexnet_jax.files import atomic, cache_folder, try_lock
 
 __all__ = ["Entry", "clean", "contents", "hold", "release"]
 
-HELD = ".packs"  # in an unfinished run's folder: a name for the run, which moves with it, and the packs that it holds
+HELD = ".packs"  # in a run's folder: a name for the run, which moves with it, and the packs that it holds
 PACK_NAME = re.compile(r"\w*-\d+(-[0-9a-f]{16}){1,2}")
 PACK_FILE = re.compile(rf"(train|val|test)\.(records|index|names)|{MANIFEST}|{ORIGIN}|{RUNS}")
-IDLE = 3600  # seconds without a write, after which a draft that no lock vouches for has been given up
+IDLE = 3600  # seconds without a write, after which another host's draft, or a download, has been given up
 
 
 @dataclass(frozen=True)
@@ -44,30 +44,33 @@ def hold(pack: Path | str, run: Path | str) -> None:
     name, packs = _held(run)
     name = name or secrets.token_hex(8)
     with suppress(OSError):  # the folder of packs may be read-only
-        _marker(pack, name, run).write_bytes(os.fsencode(run))
-        with atomic(run / HELD) as scratch:
-            scratch.write_text(json.dumps({"run": name, "packs": sorted({*packs, str(pack)})}))
+        (pack / RUNS / f"{name}-{checksum(os.fsencode(run)):016x}").write_bytes(os.fsencode(run))
+        _write_held(run, name, sorted({*packs, str(pack)}))
 
 
 def release(pack: Path | str, run: Path | str) -> None:
     """The run has finished, and needs neither this pack nor any other that it held."""
     run = Path(run).resolve()
     name, packs = _held(run)
+    if not name:
+        return
     for folder in map(Path, {str(pack), *packs}):
-        for marker in (folder / RUNS).glob(f"{name}-*") if name else ():
+        for marker in (folder / RUNS).glob(f"{name}-*"):
             with suppress(OSError):
                 seen = Path(os.fsdecode(marker.read_bytes()))
                 if seen == run or _held(seen)[0] != name:  # it has moved here. A copy that stayed there still holds
                     marker.unlink()
-    unlink(run / HELD)
+    with suppress(OSError):
+        _write_held(run, name, [])  # the name stays, for hosts that have yet to release the packs in their own caches
 
 
-def _marker(pack: Path, name: str, run: Path) -> Path:
-    return pack / RUNS / f"{name}-{checksum(os.fsencode(run)):016x}"
+def _write_held(run: Path, name: str, packs: list[str]) -> None:
+    with atomic(run / HELD) as scratch:
+        scratch.write_text(json.dumps({"run": name, "packs": packs}))
 
 
 def _held(run: Path) -> tuple[str | None, list[str]]:
-    with suppress(OSError, ValueError, LookupError, TypeError):
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         held = json.loads((run / HELD).read_bytes())
         if held["run"].isalnum():
             return held["run"], [str(pack) for pack in held["packs"]]
@@ -79,10 +82,9 @@ def contents(pack_dir: str | None = None) -> list[Entry]:
     folders = sorted(packs_folder(pack_dir).glob("*"))
     entries = [_pack_entry(folder) for folder in folders if read_origin(folder) or PACK_NAME.fullmatch(folder.name)]
     if not pack_dir:
-        downloads = sorted((cache_folder() / "downloads").glob("*"))
-        entries += [
-            Entry(path, "download", size(path), kept="it may not be possible to fetch it again") for path in downloads
-        ]
+        for path in sorted((cache_folder() / "downloads").glob("*")):
+            kept = None if is_draft(path) and _is_idle([path]) else "it may have been put there by hand"
+            entries.append(Entry(path, "download", size(path), kept=kept))
         if used := size(programs := cache_folder() / "programs"):
             entries.append(Entry(programs, "compiled programs", used))
     return entries
@@ -92,12 +94,14 @@ def clean(pack_dir: str | None = None) -> list[Entry]:
     """Remove whatever in `contents` nobody needs, and return it."""
     removed = []
     for entry in contents(pack_dir):
-        if entry.kind == "compiled programs":
-            for path in entry.path.iterdir():
+        if entry.kept or (entry.source and not remove_if_unneeded(entry.path)):
+            continue
+        if entry.kind == "download":
+            unlink(entry.path)
+        elif entry.kind == "compiled programs":
+            for path in entry.path.iterdir():  # the folder stays, since a run may be about to write there
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else unlink(path)
-            removed.append(entry)
-        elif not entry.kept and remove_if_unneeded(entry.path):
-            removed.append(entry)
+        removed.append(entry)
     return removed
 
 
@@ -133,21 +137,40 @@ def _reason_to_keep(folder: Path) -> str | None:
         return "it is a link, or holds other files"
     if folder.stat().st_uid != os.getuid():
         return "it is another user's"
-    locks = set()
     for path in paths:
         if path.name != RUNS:
             with path.open("r+b") as file:  # NFS locks only what is open for writing
-                locks.add(try_lock(file))
-    if False in locks:
-        return "it is in use"
-    vouched_for = None not in locks and f".{host()}." in folder.name  # another node's locks may not reach here
-    if is_draft(folder) and not vouched_for and any(time.time() - path.stat().st_mtime < IDLE for path in paths):
+                if try_lock(file) is False:
+                    return "it is in use"
+    if is_draft(folder) and not _has_ended(folder) and not _is_idle(paths):
         return "it may still be being written"
     return None
 
 
-def host() -> str:
+def draft_name(origin: Origin) -> str:
+    """One that no other process takes, and that tells who is writing where locks cannot."""
+    return f".{origin.name}.{_host()}.{os.getpid()}.{secrets.token_hex(4)}.partial"
+
+
+def _has_ended(draft: Path) -> bool:
+    """Whether its writer is known to have stopped. This process's own drafts are locked while it writes them."""
+    if not (writer := re.search(rf"\.{_host()}\.(\d+)\.", draft.name)):
+        return False
+    try:
+        os.kill(int(writer[1]), 0)  # which sends nothing
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return int(writer[1]) == os.getpid()
+
+
+def _host() -> str:
     return f"{checksum(socket.gethostname().encode()) >> 32:08x}"
+
+
+def _is_idle(paths: list[Path]) -> bool:
+    with suppress(OSError):
+        return all(time.time() - path.stat().st_mtime > IDLE for path in paths)
+    return False
 
 
 def size(path: Path) -> int:

@@ -18,6 +18,7 @@ SIDE = 16
 SKETCH = np.dtype([("grey", "u1", SIDE * SIDE), ("colour", "u1", 12), ("size", "<u4", 2)])
 NEIGHBOURS, BLOCK = 4, 2**13
 LEAST_CONTRAST = 2  # grey levels: a plainer picture has nothing to be known by
+UNKNOWN = 2**32 - 1  # the long side of a picture that was reduced before it was sketched
 FEW = 5  # so many near-copies may well be all of a class
 
 
@@ -52,9 +53,9 @@ def _packed_sketch(split: Split, index: int) -> bytes:
 
 
 def _view_sketch(split: Split, index: int) -> bytes:
-    """Of the central square, which is all that every split keeps. A reduced picture's own size is unknown."""
+    """Of the central square, which is all that every split keeps."""
     row = split.rows[index]
-    size = (row["width"], row["height"]) if row["whole"] else (split.resize, split.resize + int(row["digest"]) % 2**30)
+    size = (row["width"], row["height"]) if row["whole"] else (split.resize, UNKNOWN)
     return sketch(Image.fromarray(split.view(index)), size)
 
 
@@ -114,8 +115,9 @@ def _alike(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
     Both leave more in the sketch of a small picture, whose cells average fewer pixels.
     """
-    side = np.minimum(a["size"].min(1), b["size"].min(1))
-    allowed = np.where((a["size"] == b["size"]).all(1), 1 + 70 / side, 2 + 160 / side)  # grey levels
+    side = np.minimum(a["size"].min(1), b["size"].min(1)).clip(1)
+    same_size = ((a["size"] == b["size"]) & (a["size"] != UNKNOWN)).all(1)
+    allowed = np.where(same_size, 1 + 70 / side, 2 + 160 / side)  # grey levels
     contrast = np.minimum(a["grey"].std(1, np.float32), b["grey"].std(1, np.float32))
     grey, colour = (abs(a[part].astype(np.int32) - b[part]) for part in ("grey", "colour"))
     close = np.sqrt((grey * grey).mean(1)) <= np.minimum(allowed, contrast / 4)

@@ -3,21 +3,18 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import xxhash
 
-from alexnet_jax.config import Colour, Input, flag
+from alexnet_jax.config import Input, flag
 from alexnet_jax.console import note
 from alexnet_jax.data.cache import packs_folder
-from alexnet_jax.data.copies import among, in_two_classes
+from alexnet_jax.data.contents import Dataset, check_readable, from_pack, own_part, packed_levels, readable
 from alexnet_jax.data.depth import Levels
 from alexnet_jax.data.encoding import Encoder
-from alexnet_jax.data.names import display_name
 from alexnet_jax.data.pack import MANIFEST, Manifest, Split, is_draft, open_split, read_manifest, read_origin, stem
 from alexnet_jax.data.packing import colour_statistics, pack_scored, pack_training
 from alexnet_jax.data.shelf import Shelf, place
@@ -37,9 +34,7 @@ __all__ = [
     "reopen_dataset",
 ]
 
-CLUTTER = "257.clutter"  # Caltech-256's extra class, which some published results leave out
 CHOICES = ("file_column", "label_column", "split_column", "class_depth")  # the fields of `Input` that say how to read
-SHOWN = 12  # classes in a summary
 DEFAULT_INPUT = Input()
 
 
@@ -47,79 +42,11 @@ class NoSuchSplit(UserError):
     pass
 
 
-@dataclass(frozen=True)
-class Dataset:
-    classes: tuple[str, ...]
-    splits: dict[str, Split]  # of train, val and test, those that have images
-    mean: Colour  # of training pixels, from 0 to 1
-    std: Colour
-    pca: np.ndarray  # (3, 3): each column is an eigenvector times the root of its eigenvalue
-    fingerprint: str  # of the images, labels and splits, wherever they are kept
-    path: Path | None = None  # of the pack
-    splitting: dict[str, Any] = field(default_factory=lambda: {"held_out": []})
-    levels: Levels | None = None  # black and white, if there are files of more than 8 bits
-    labels_from: str = ""
-    left_out: tuple[str, ...] = ()  # whole sentences
-    with_copies: dict[str, Split] = field(default_factory=dict)  # a pack's splits with the images that are not scored
-
-    def record(self) -> dict[str, Any]:
-        """How the splits were made and which images were held out, as JSON."""
-        held_out = {name: self.splits[name] for name in self.splitting["held_out"] if name in self.splits}
-        return self.splitting | {
-            "clutter": "kept as a class" if CLUTTER in self.classes else None,
-            "counts": {name: len(split) for name, split in self.splits.items()},
-            "held_out": {name: [s.name(i) for i in range(len(s))] for name, s in held_out.items()},
-            "skipped": {name: split.skipped for name, split in self.splits.items() if split.skipped},
-            "left_out": list(self.left_out),
-        }
-
-    def counts(self) -> dict[str, list[int]]:
-        """For each split, the number of images of each class."""
-        return {name: np.bincount(s.labels, minlength=len(self.classes)).tolist() for name, s in self.splits.items()}
-
-    def summary(self) -> list[str]:
-        """Lines that show what was understood: the classes and splits, where labels came from, what was left out."""
-        counts, total = self.counts(), len(self.classes)
-        sizes = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
-        lines = [
-            f"{total:,} classes; {sizes} images." + (self.labels_from and f" Labels come from {self.labels_from}.")
-        ]
-        if held_out := [name for name in self.splitting["held_out"] if name in self.splits]:
-            lines[0] += f" We held out {' and '.join(held_out)}."
-        shown = range(total)
-        if total > SHOWN:  # the smallest, the largest, and others from first to last
-            ends = np.argmin(counts["train"]), np.argmax(counts["train"])
-            shown = sorted({*ends, *np.linspace(0, total - 1, SHOWN - 2, dtype=int)})
-        lines.append("".join(f"{name:>10}" for name in counts))
-        for i in shown:  # the name comes last, where its length cannot upset the columns
-            label, name = self.classes[i], display_name(self.classes[i])
-            cells = "".join(f"{column[i]:>10,}" for column in counts.values())
-            lines.append(f"{cells}  {label}" + ("" if name == label else f" ({name})"))
-        if len(shown) < total:
-            lines.append(f"{'':{10 * len(counts)}}  and {total - len(shown):,} more classes")
-        if self.levels:
-            lines.append(f"In files of more than 8 bits, {self.levels[0]:g} is black and {self.levels[1]:g} is white.")
-        return lines + list(self.left_out)
-
-    def with_validation(self, split: Split) -> "Dataset":
-        """The data set with these images, labelled by its classes, as its validation split: less those it trains on."""
-        scored, left_out = _scorable({"train": self.splits["train"], "val": split})
-        if not len(scored["val"]):
-            raise UserError("Every validation image is a training image, or has two labels. Give others.")
-        return replace(
-            self,
-            splits={name: s for name in SPLITS if (s := (self.splits | scored).get(name)) is not None},
-            fingerprint=f"{_own(self.fingerprint)}+{_fingerprint(self.classes, {'val': scored['val']}, None)}",
-            splitting=self.splitting | {"held_out": [name for name in self.splitting["held_out"] if name != "val"]},
-            left_out=tuple(dict.fromkeys([*self.left_out, *_skipped({"val": split}, {}), *left_out])),
-        )
-
-
 def open_dataset(data: str, input: Input, *, resize: int, pack_dir: str | None = None) -> Dataset:
     """The data to train on. Its validation and test splits hold no copy of a training image."""
     if folder := _as_pack(data):
         manifest = _training_manifest(folder, input)
-        dataset = _readable(_open_training(folder, manifest, resize), manifest)
+        dataset = readable(from_pack(folder, manifest, resize), manifest)
         if input.encoding != "auto" and not _is_encoded(dataset, manifest, input.encoding):
             raise UserError(
                 f"The pack {folder} was made with --input.encoding {manifest['encoding']}, not {input.encoding}. "
@@ -147,7 +74,7 @@ def reopen_dataset(
 
     def own(folder: Path, manifest: Manifest) -> Dataset | None:
         for keep_copies in (False, True):  # runs of format 1 score them
-            if (dataset := _open_training(folder, manifest, resize, keep_copies)).fingerprint == _own(fingerprint):
+            if (dataset := from_pack(folder, manifest, resize, keep_copies)).fingerprint == own_part(fingerprint):
                 return dataset
         return None
 
@@ -227,9 +154,9 @@ def open_evaluation(
 
     def scored(folder: Path, manifest: Manifest, name: str) -> tuple[tuple[str, ...], Split] | None:
         images = open_split(folder, manifest, name, resize)
-        if _levels(manifest) != (levels and tuple(levels)) and _has_deep_images(images):
+        if packed_levels(manifest) != (levels and tuple(levels)) and _has_deep_images(images):
             return None
-        _check_readable([images], f"{name} " if name != "train" else "", manifest)
+        check_readable([images], f"{name} " if name != "train" else "", manifest)
         present, labels = np.unique(images.labels, return_inverse=True)
         return tuple(manifest["classes"][label] for label in present), replace(images, labels=labels.astype(np.int32))
 
@@ -272,12 +199,14 @@ def _from_source(shelf: Shelf, input: Input, as_format_1: bool = False, limited:
 
     def open_pack(folder: Path, manifest: Manifest) -> Dataset | None:
         splits = manifest["source_splits"]
-        if manifest.get("as_format_1") != as_format_1 or Rule(**manifest["rule"]).given(splits) != rule.given(splits):
+        if manifest.get("as_format_1") != as_format_1:  # or it is only for scoring
             return None
-        dataset = _open_training(folder, manifest, shelf.resize)
+        if Rule(**manifest["rule"]).given(splits) != rule.given(splits):
+            return None
+        dataset = from_pack(folder, manifest, shelf.resize)
         if not _is_encoded(dataset, manifest, input.encoding):
             return None
-        return _readable(dataset, manifest) if limited else dataset
+        return readable(dataset, manifest) if limited else dataset
 
     choices = {name: getattr(input, name) for name in CHOICES}
     return shelf.open(open_pack, partial(pack_training, shelf, rule, input.encoding, choices, as_format_1))
@@ -332,103 +261,9 @@ def _check_choices(folder: Path, manifest: Manifest, input: Input) -> None:
 def _is_encoded(dataset: Dataset, manifest: Manifest, encoding: str) -> bool:
     """Whether `encoding` gives these very records, as auto and jpeg do alike for large pictures."""
     rows, wanted = dataset.splits["train"].rows, Encoder(manifest["resize"], encoding)
-    as_drafted = wanted.lossy == Encoder(manifest["resize"], manifest["encoding"]).lossy
-    return as_drafted and bool((rows["jpeg"] == wanted.is_jpeg(rows["height"], rows["width"])).all())
-
-
-def _levels(manifest: Manifest) -> Levels | None:
-    return tuple(levels) if (levels := manifest.get("levels")) else None
+    decoded_alike = wanted.lossy == Encoder(manifest["resize"], manifest["encoding"]).lossy
+    return decoded_alike and bool((rows["jpeg"] == wanted.is_jpeg(rows["height"], rows["width"])).all())
 
 
 def _has_deep_images(split: Split) -> bool:
     return "range" in (split.rows.dtype.names or ()) and not np.isnan(split.rows["range"]).all()
-
-
-def _open_training(folder: Path, manifest: Manifest, resize: int, keep_copies: bool = False) -> Dataset:
-    classes, colour, levels = tuple(manifest["classes"]), manifest["colour"], _levels(manifest)
-    packed = {name: open_split(folder, manifest, name, resize) for name in SPLITS if name in manifest["splits"]}
-    splits, copies = _scorable(packed)
-    if keep_copies and (count := sum(map(len, packed.values())) - sum(map(len, splits.values()))):
-        splits, copies = packed, [f"This run's scores include {count:,} images that are trained on or in two classes."]
-    return Dataset(
-        classes=classes,
-        splits={name: split for name, split in splits.items() if len(split) or name == "train"},
-        mean=tuple(colour["mean"]),
-        std=tuple(colour["std"]),
-        pca=np.array(colour["pca"], np.float32),
-        fingerprint=_fingerprint(classes, splits, levels),
-        path=folder,
-        splitting=manifest["splitting"],
-        levels=levels,
-        labels_from=manifest.get("labels_from", "the pack"),
-        left_out=(*manifest.get("left_out", ()), *_skipped(packed, manifest), *copies),
-        with_copies=packed,
-    )
-
-
-def _scorable(splits: dict[str, Split]) -> tuple[dict[str, Split], list[str]]:
-    """The splits without held-out files that are trained on or have two labels, and sentences that name them."""
-    digests, labels = (np.concatenate([getattr(s, part) for s in splits.values()]) for part in ("digests", "labels"))
-    disputed, kept, lines = in_two_classes(digests, labels), {}, []
-    for name, split in splits.items():
-        dropped = among(split.digests, disputed)
-        found = {"are also in another class": dropped}
-        if name != "train":
-            copies = among(split.digests, splits["train"].digests)
-            found = {"are copies of training images": copies, "are also in another class": dropped & ~copies}
-            dropped = dropped | copies
-        kept[name] = split.subset(~dropped) if name != "train" and dropped.any() else split
-        for what, mask in found.items():
-            if count := mask.sum():
-                names = ", ".join(map(split.name, np.flatnonzero(mask)[:5])) + f" and {count - 5:,} more" * int(
-                    count > 5
-                )
-                lines.append(
-                    f"{count:,} {name} images {what}{'' if name == 'train' else ', and are not scored'}: {names}."
-                )
-    return kept, lines
-
-
-def _fingerprint(classes: tuple[str, ...], splits: dict[str, Split], levels: Levels | None) -> str:
-    fingerprint = xxhash.xxh3_128(ascii(classes).encode() + (ascii(levels).encode() if levels else b""))
-    for name, split in sorted(splits.items()):
-        fingerprint.update(name.encode() + split.digests.tobytes() + split.labels.astype("<i4").tobytes())
-    return fingerprint.hexdigest()
-
-
-def _own(fingerprint: str) -> str:
-    """Without the part that `with_validation` adds."""
-    return fingerprint.partition("+")[0]
-
-
-def _with_reasons(names: list[str], manifest: Manifest) -> str:
-    reasons = manifest.get("reasons", {})
-    return some((f"{name} is {reasons[name]}" if name in reasons else name for name in names), 10)
-
-
-def _skipped(splits: dict[str, Split], manifest: Manifest) -> list[str]:
-    return [
-        f"Skipped {len(split.skipped):,} unreadable in {name}: {_with_reasons(split.skipped, manifest)}."
-        for name, split in splits.items()
-        if split.skipped
-    ]
-
-
-def _readable(dataset: Dataset, manifest: Manifest) -> Dataset:
-    made = ["train", *dataset.splitting["held_out"]]
-    _check_readable([dataset.with_copies[name] for name in made], "training ", manifest)
-    for name, split in dataset.with_copies.items():
-        if name not in made:
-            _check_readable([split], f"{name} ", manifest)
-    return dataset
-
-
-def _check_readable(splits: list[Split], kind: str, manifest: Manifest) -> None:
-    """The limit on what may be skipped in one split of a source, which we may have divided."""
-    skipped = [name for split in splits for name in split.skipped]
-    total = sum(map(len, splits)) + len(skipped)
-    if not len(splits[0]) or len(skipped) > max(5, total / 100):
-        raise UserError(
-            f"{len(skipped):,} of {total:,} {kind}images cannot be read, "
-            f"which is too many to skip: {_with_reasons(skipped, manifest)}. Mend or remove them."
-        )

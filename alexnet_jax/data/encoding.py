@@ -167,6 +167,7 @@ def _read(path: str, offset: int, length: int) -> bytes:
 def encoded(examples: Sequence["Example"], encode: Encoder) -> Iterator[Chunk]:
     """The examples' records in order. It begins in this thread, and calls for help once the pace says so."""
     done, count, pace = 0, 1, 0.0
+    most = max(1, min(CHUNK_FILES, CHUNK_BYTES // (4 * encode.resize**2)))  # files in a task, by their records' size
 
     def next_task() -> Task:
         """Archives are read here, front to back. Files on a disk are left for whoever encodes them."""
@@ -187,12 +188,12 @@ def encoded(examples: Sequence["Example"], encode: Encoder) -> Iterator[Chunk]:
         chunk = encode(task)
         if done > 1:  # the first file also pays for imports
             pace = (time.perf_counter() - start) / len(task)
-        count = max(1, min(4 * count, CHUNK_FILES, int(CHUNK_SECONDS / max(pace, 1e-9))))
+        count = max(1, min(4 * count, most, int(CHUNK_SECONDS / max(pace, 1e-9))))
         yield chunk
 
     seconds = pace * (len(examples) - done)
     workers = min(cores(), 1 + int(4 * seconds / CHUNK_SECONDS))
-    count = max(1, min(CHUNK_FILES, int(CHUNK_SECONDS / max(pace, 1e-9))))
+    count = max(1, min(most, int(CHUNK_SECONDS / max(pace, 1e-9))))
     pending: deque[Future[Chunk]] = deque()
     with ThreadPoolExecutor(workers) as pool, ExitStack() as stack:
         work = stack.enter_context(_processes(encode, workers)) if seconds > WORTH_PROCESSES else encode
@@ -234,7 +235,7 @@ def _processes(encode: Encoder, count: int) -> Iterator[Callable[[Task], Chunk]]
     with ExitStack() as stack:
         for _ in range(count):  # each in a group of its own, where Ctrl-C does not reach it
             process = subprocess.Popen(
-                command, -1, None, subprocess.PIPE, subprocess.PIPE, env=environment, process_group=0
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, process_group=0
             )
             stack.callback(end, process)
             idle.put((process, encode))

@@ -133,7 +133,8 @@ def decode(source: object, name: object, draft: int, levels: Levels | None) -> D
 
 def cannot_read(name: object, error: Exception) -> UserError:
     """For a fault of the disk or of the memory, which says nothing about the file."""
-    return UserError(f"Cannot read {name}: {getattr(error, 'strerror', None) or 'there is not enough memory'}.")
+    cause = getattr(error, "strerror", None) or "there is not enough memory"
+    return UserError(f"Cannot read {name}: {cause}. Mend that, and give the same command again.")
 
 
 def _is_contents_fault(error: Exception) -> bool:
@@ -185,15 +186,6 @@ def _from_file(file: IO[bytes], draft: int, levels: Levels | None) -> Decoded:
             return _from_values(values, levels)
         raise
     _check_size(*image.size)
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        deep = image.mode in ("RGB", "RGBA") and 16 in image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
-        if deep and (values := _tiff_values(file)) is not None:
-            return _from_values(values, levels)
-    elif isinstance(image, PngImagePlugin.PngImageFile) and image.mode in ("RGB", "RGBA"):
-        deep = any(";16" in str(tile.args) for tile in image.tile)
-        if deep and image.load() and (values := _opencv_values(file)) is not None:
-            shown, extent = _from_values(values, levels)
-            return _upright(shown, image), extent
     if draft:
         image.draft(None, (draft, draft))
     return _as_shown(image, levels)
@@ -202,6 +194,16 @@ def _from_file(file: IO[bytes], draft: int, levels: Levels | None) -> Decoded:
 def _check_size(width: int, height: int) -> None:
     if width * height > PIXEL_LIMIT:
         raise Image.DecompressionBombError
+
+
+def _deep_colour(image: Image.Image) -> np.ndarray | None:
+    """The values of a picture in 16-bit colour, unless Pillow has loaded it already."""
+    if image.mode in ("RGB", "RGBA") and (file := getattr(image, "fp", None)):
+        if isinstance(image, TiffImagePlugin.TiffImageFile) and 16 in image.tag_v2[TiffImagePlugin.BITSPERSAMPLE]:
+            return _tiff_values(file)
+        if isinstance(image, PngImagePlugin.PngImageFile) and any(";16" in str(tile.args) for tile in image.tile):
+            return _opencv_values(file)
+    return None
 
 
 def _tiff_values(file: IO[bytes]) -> np.ndarray | None:
@@ -246,6 +248,9 @@ def _upright(image: Image.Image, tagged: Image.Image) -> Image.Image:
 
 
 def _as_shown(image: Image.Image, levels: Levels | None) -> Decoded:
+    if (values := _deep_colour(image)) is not None:
+        shown, extent = _from_values(values, levels)
+        return (shown if image.format == "TIFF" else _upright(shown, image)), extent  # OpenCV turns a TIFF
     image.load()  # which turns a TIFF, and takes its tag away
     upright = _upright(image, image)
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips these at 255

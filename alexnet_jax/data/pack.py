@@ -97,10 +97,10 @@ def read_origin(folder: Path) -> Origin | None:
     try:
         fields = json.loads((folder / ORIGIN).read_bytes())
         origin = Origin(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
-        named = folder.name == origin.name or (is_draft(folder) and folder.name.startswith(f".{origin.name}."))
+        drafted = is_draft(folder) and folder.name.startswith(f".{stem(origin.source, origin.resize)}")
     except (OSError, ValueError, TypeError, AttributeError):
         return None
-    return origin if named and origin.format == FORMAT else None
+    return origin if (drafted or folder.name == origin.name) and origin.format == FORMAT else None
 
 
 def is_draft(folder: Path) -> bool:

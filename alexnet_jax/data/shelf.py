@@ -6,7 +6,6 @@ one file, and locks only save them from doing the same work twice.
 
 import fcntl
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -80,9 +79,9 @@ class Shelf:
             with self._turn():
                 if (opened := find()) is None:  # unless another process has built it meanwhile
                     build()
-        except (OSError, MemoryError) as error:
+        except (OSError, MemoryError, DamagedPack) as error:
             if (opened := find()) is None:
-                cause = getattr(error, "strerror", None) or "there is not enough memory"
+                cause = getattr(error, "strerror", None) or str(error) or "there is not enough memory"
                 raise UserError(
                     f"Cannot write a pack in {self.root}: {cause}. "
                     "Mend that and the same command carries on, or give another --pack-dir."
@@ -125,7 +124,7 @@ class Shelf:
         earlier = [f for f, o in self._folders().items() if is_draft(f) and _kind(o) == _kind(origin)]
         for folder in sorted(earlier, key=cache.size)[:-1]:
             cache.remove_if_unneeded(folder)
-        folder = self.root / f".{origin.name}.{cache.host()}.{secrets.token_hex(4)}.partial"
+        folder = self.root / cache.draft_name(origin)
         folder.mkdir(0o700 if self.private else 0o777)
         with (folder / ORIGIN).open("w+") as file:
             try_lock(file, shared=True)

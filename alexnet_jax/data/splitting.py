@@ -94,22 +94,21 @@ def keep_together(examples: list[Example], homes: list[str], groups: list[np.nda
     With `train_per_class` the training images are counted out, so they stay and their copies become unused.
     """
     crossing = [group.tolist() for group in groups if len({homes[i] for i in group}) > 1]
-    crossing.sort(key=lambda group: (-len(group), min(rule.lot(examples[i]) for i in group)))
-    sizes, room = Counter(homes), Counter((examples[i].label, homes[i]) for group in crossing for i in group)
-    trained = Counter(example.label for example, home in zip(examples, homes, strict=True) if home == "train")
-    trained.subtract({label: count for (label, home), count in room.items() if home == "train"})
-    moves: dict[int, str] = {}
-    for group in crossing:
+    if rule.train_per_class:
+        firsts = [min((homes[i] for i in group), key=SPLITS.index) for group in crossing]
+        return {i: "unused" for group, first in zip(crossing, firsts, strict=True) for i in group if homes[i] != first}
+    sizes = Counter(homes)
+    wanted = Counter((example.label, home) for example, home in zip(examples, homes, strict=True))
+    placed = wanted - Counter((examples[i].label, homes[i]) for group in crossing for i in group)
+    moves = {}
+    for group in sorted(crossing, key=lambda group: (len(group), min(rule.lot(examples[i]) for i in group))):
         label, *others = {examples[i].label for i in group}
-        choices = [name for name in SPLITS if any(homes[i] == name for i in group)]
-        if rule.train_per_class:
-            moves |= {i: "unused" for i in group if homes[i] != choices[0]}
-            continue
-        *smaller, largest = sorted(choices, key=sizes.__getitem__)
-        home = next((name for name in smaller if 2 * room[label, name] >= len(group)), largest)
-        if others or not trained[label]:  # a picture of two classes cannot be scored, and a class needs an image
+        *smaller, home = sorted({homes[i] for i in group}, key=lambda name: (sizes[name], -SPLITS.index(name)))
+        for name in reversed(smaller):
+            if not placed[label, name] or placed[label, name] + len(group) / 2 <= wanted[label, name]:
+                home = name
+        if others or not placed[label, "train"]:  # a picture of two classes cannot be scored, and a class needs one
             home = "train"
-        room.subtract((examples[i].label, home) for i in group)
-        trained.update(examples[i].label for i in group if home == "train")
+        placed.update((examples[i].label, home) for i in group)
         moves |= {i: home for i in group if homes[i] != home}
     return moves

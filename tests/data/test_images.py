@@ -2,6 +2,7 @@ import io
 import os
 import struct
 import subprocess
+import sys
 import time
 import zlib
 from pathlib import Path
@@ -81,6 +82,25 @@ def test_a_png_with_a_long_editing_history():
     notes = PngImagePlugin.PngInfo()
     notes.add_text("history", "x" * 2**22, zip=True)
     np.testing.assert_allclose(colour(encoded(RED, pnginfo=notes)), (255, 0, 0))
+
+
+def test_importing_and_reading_leave_pillows_settings_as_they_were():
+    script = """import sys, warnings, numpy
+from PIL import Image, PngImagePlugin
+Image.init()
+settings = lambda: (Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, list(Image.OPEN), list(warnings.filters))
+before = settings()
+from alexnet_jax.data.images import read_image
+read_image(sys.argv[1])
+assert settings() == before"""
+    heic = Path(__file__).parent / "fixtures/sideways.heic"
+    subprocess.run([sys.executable, "-c", script, heic], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF", "GIF"])
+def test_the_callers_limit_on_pixels_is_not_ours(monkeypatch, kind):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert read_image(encoded(RED, kind)).size == (16, 16) and Image.MAX_IMAGE_PIXELS == 10
 
 
 def test_arrays():
