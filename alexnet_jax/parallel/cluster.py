@@ -1,14 +1,15 @@
 """Starting JAX: which devices this process gets, how it finds the others, and how it leaves them."""
 
+import itertools
 import os
 import socket
 import sys
 import threading
+import time
 import warnings
 import zlib
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 from signal import SIGINT
 from typing import Any
 
@@ -25,6 +26,7 @@ from alexnet_jax.gpus import installed_build, share, slurm_gpus, usable_gpus, wh
 HEARTBEAT_SECONDS = 30  # a dead process takes the others down within about this long
 LEAVING_SECONDS = 10  # a process that has failed or been stopped waits this long for the others to do the same
 NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket"}  # data still goes by NVLink, PCIe or memory
+_barriers = itertools.count()
 
 
 def start(fake_devices: int | None = None, cpu_devices: int = 1) -> list[Any]:
@@ -45,7 +47,7 @@ def start(fake_devices: int | None = None, cpu_devices: int = 1) -> list[Any]:
     if len(owned) > 1:
         _agree_about_the_cache()
     hosts = host_ids()
-    return sorted(chain(*owned), key=lambda device: hosts.index(hosts[device.process_index]))
+    return sorted(itertools.chain(*owned), key=lambda device: hosts.index(hosts[device.process_index]))
 
 
 def _start_gpus() -> None:
@@ -106,6 +108,22 @@ def everyones(value: int) -> list[int]:
     if jax.process_count() == 1:
         return [value]
     return multihost_utils.process_allgather(np.int32(value)).tolist()
+
+
+def wait_for_everyone(name: str) -> None:
+    """A barrier for long waits: unlike a collective, it has no time limit and lets Python handle signals.
+
+    If a process dies meanwhile, its missing heartbeat ends the others.
+    """
+    if jax.process_count() == 1:
+        return
+    from jax._src import distributed
+
+    assert distributed.global_state.client
+    store, folder = distributed.global_state.client, f"alexnet/{next(_barriers)}/{name}/"
+    store.key_value_set(f"{folder}{jax.process_index()}", "here")
+    while len(store.key_value_dir_get(folder)) < jax.process_count():
+        time.sleep(0.05)
 
 
 def join_slurm() -> None:

@@ -81,6 +81,12 @@ for host, cache in [("a", "shared"), (f"a{index}", "shared"), ("a", f"own{index}
     jax.config.update("jax_compilation_cache_dir", f"{folder}/{cache}")
     cluster.start()
     print(jax.config.jax_enable_compilation_cache, flush=True)
+for turn in range(2):  # each is late once, at barriers of one name
+    if index == turn:
+        time.sleep(0.3)
+        open(f"{folder}/{turn}", "w").close()
+    cluster.wait_for_everyone("packing")
+    print(os.path.exists(f"{folder}/{turn}"), flush=True)
 if index == 1:
     raise ValueError("a fault in the user's script")
 time.sleep(100)
@@ -88,7 +94,7 @@ time.sleep(100)
 
 
 @pytest.mark.slow
-def test_two_processes_agree_about_the_cache_and_one_that_fails_does_not_wait_for_the_other(tmp_path):
+def test_two_processes_agree_about_the_cache_and_wait_for_each_other_until_one_fails(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -99,8 +105,9 @@ def test_two_processes_agree_about_the_cache_and_one_that_fails_does_not_wait_fo
         assert second.returncode == 1 and "a fault in the user's script" in errors
     finally:
         first.kill(), second.kill()
+    expected = ["=lo", *("True", "False", "False"), *("True", "True")]
     for said in (output, first.communicate()[0]):
-        assert [line for line in said.splitlines() if "Gloo" not in line] == ["=lo", "True", "False", "False"]
+        assert [line for line in said.splitlines() if "Gloo" not in line] == expected
 
 
 @pytest.mark.parametrize(
