@@ -13,7 +13,8 @@ def describe(value: Any) -> str:
 
     optax.sgd(0.1) is `chain(identity, scale(-0.1))`. Arrays, lists, globals and a function's code are not looked at.
     """
-    return ", ".join(_words(value, ()))
+    table = hasattr(value, "head")  # whose layers spell themselves out
+    return repr(value) if table else ", ".join(_words(value, ()))
 
 
 def _words(value: Any, above: tuple[int, ...]) -> Iterator[str]:

@@ -18,7 +18,7 @@ from alexnet_jax.config import Augment, Config, Input, Model, Optimizer, Schedul
 def get_config() -> Config:
     return Config(
         init="torchvision",
-        model=Model("torchvision", head="bottleneck", init="pytorch"),
+        model=Model(head="bottleneck", init="pytorch"),
         input=Input(crop="center", val_fraction=0.1, test_fraction=0.1),
         augment=Augment(flip=False, policy="imagenet"),
         epochs=21,

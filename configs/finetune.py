@@ -13,7 +13,7 @@ from alexnet_jax.config import Config, Model, Optimizer, Schedule, Stage
 def get_config() -> Config:
     return Config(
         init="torchvision",
-        model=Model("torchvision", head="auto"),
+        model=Model(head="auto"),
         epochs=39,
         reference_batch=64,
         learning_rate=3e-4,

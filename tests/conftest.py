@@ -11,16 +11,28 @@ import pytest
 import alexnet_jax
 from alexnet_jax.cli import main
 from tests import tiny
+from tests.smooth import SMOOTH
 from tests.tiny import TINY, write_colours
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # for the commands that tests start, too
+# The tests' programs run for a moment each, so optimising their machine code would be most of the time.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """Compiled programs are shared by all of pytest's workers, and by the commands that they start."""
     os.environ["ALEXNET_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    shared = (
+        tmp_path_factory.getbasetemp().parent if "PYTEST_XDIST_WORKER" in os.environ else tmp_path_factory.getbasetemp()
+    )
+    jax.config.update(
+        "jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{shared}/programs")
+    )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +41,7 @@ def run_torch():
     if not os.environ.get("TORCH_PYTHON"):
         pytest.skip("TORCH_PYTHON is not set")
     python = Path(os.environ["TORCH_PYTHON"]).absolute()
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONDONTWRITEBYTECODE": "1"}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     return lambda script, folder: subprocess.run([python, "-c", script], cwd=folder, env=environment, check=True)
 
 
@@ -46,6 +58,17 @@ def photos(tmp_path_factory):
 def finished_run(photos, tmp_path_factory):
     """Tests copy it before they change it."""
     return alexnet_jax.train(TINY, data=photos, out=tmp_path_factory.mktemp("runs") / "finished")
+
+
+@pytest.fixture(scope="session")
+def smooth_run(photos, tmp_path_factory):
+    return alexnet_jax.train(SMOOTH, data=photos, out=tmp_path_factory.mktemp("runs") / "smooth")
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """For tests of training alone, in which the page would take most of the time."""
+    monkeypatch.setattr("alexnet_jax.runs.fit._report", lambda job: None)
 
 
 @pytest.fixture

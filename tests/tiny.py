@@ -1,9 +1,11 @@
 """A run that takes a moment: its config (this file is one), its data, and ways to start it and read it."""
 
 import json
+import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -58,10 +60,12 @@ def assert_same_run(run, expected):
     np.testing.assert_equal(load_file(run / "model.safetensors"), load_file(expected / "model.safetensors"))
 
 
-def start(data, out, *flags):
+def start(data, out, *flags, **options):
     """The real command, in a process group of its own."""
     command = [sys.executable, "-m", "alexnet_jax", "train", "--config", __file__, "--data", data, "--out", out]
-    return subprocess.Popen([*command, *map(str, flags)], stderr=subprocess.PIPE, text=True, start_new_session=True)
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True} | options
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}  # config files import from the tests
+    return subprocess.Popen([*command, *map(str, flags)], env=environment, **options)
 
 
 def finish(process, seconds=120):

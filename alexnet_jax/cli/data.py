@@ -14,7 +14,7 @@ def prepare(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true")
     options, config = with_config(parser, arguments, default="finetune")
 
-    from alexnet_jax.training.job import prepare_data
+    from alexnet_jax.runs.settle import prepare_data
 
     data = prepare_data(config, options.source)
     if not options.json:

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import signal
 import sys
+import threading
 import traceback
 from typing import NoReturn
 
@@ -40,8 +41,10 @@ def main(arguments: list[str] | None = None) -> int:
     except Exception:
         traceback.print_exc()
         status = 1
-    if status == 1 and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-        os._exit(1)  # a normal exit would wait minutes for the cluster's other processes
+    if status and (cluster := sys.modules.get("alexnet_jax.parallel.cluster")):
+        cluster.leave_soon(status)
+    if status and any(thread.name.startswith("compiler") for thread in threading.enumerate()):
+        os._exit(status)  # a normal exit would wait for it
     return status
 
 
@@ -59,9 +62,9 @@ def run(arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (UserError, OSError) as error:
-        from alexnet_jax.console import printable
+        from alexnet_jax.console import note
 
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        note(f"error: {error}")
         return 1
     except KeyboardInterrupt as stop:
         return 128 + getattr(stop, "number", signal.SIGINT)

@@ -5,9 +5,10 @@ import io
 import re
 from contextlib import redirect_stderr
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
-from alexnet_jax.config import CONFIGS, Config, flag, flatten, load_config, validate
+from alexnet_jax.config import CONFIGS, Config, changed, flag, flatten, load_config, override, own_objects, validate
 from alexnet_jax.errors import UserError
 
 HELP = ("-h", "--help")
@@ -21,7 +22,7 @@ def positive(text: str) -> int:
 
 
 def with_config(
-    parser: argparse.ArgumentParser, arguments: list[str], default: str | None = None
+    parser: argparse.ArgumentParser, arguments: list[str], default: str | None = None, joins_cluster: bool = False
 ) -> tuple[argparse.Namespace, Config]:
     """The command's own options, and the config with every other flag applied to it."""
     names = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.py")))
@@ -37,7 +38,11 @@ def with_config(
     flags += options.known
     if options.config is None:
         raise UserError(f"Say what to run with --config: a Python file, or one of {names}.")
-    return options, validate(apply_flags(load_config(options.config), flags, parser.prog))
+    if joins_cluster:  # before the config file can start JAX
+        from alexnet_jax.parallel.cluster import join_slurm
+
+        join_slurm()
+    return options, apply_flags(load_config(options.config), flags, parser.prog)
 
 
 def _spelled(name: str, value: str) -> str:
@@ -45,13 +50,27 @@ def _spelled(name: str, value: str) -> str:
 
 
 def apply_flags(config: Config, flags: list[str], program: str) -> Config:
+    """A flag may replace an object of the user's in the config, but cannot reach inside one."""
+    own, defaults = own_objects(config := validate(config)), Config()
+    named = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in flags if word.startswith("--")}
+    for name in named:
+        if (part := name.rpartition(".")[0]) in own:
+            raise UserError(f"{flag(name)} would have no effect, since the config has its own {part}. Change it there.")
+    # tyro knows only the built-in values, so it is shown the defaults in their place.
+    stand_ins = {name: None if name.startswith("stages.") else attrgetter(name)(defaults) for name in own}
+    shown = override(config, stand_ins)
+    before, after = flatten(shown), flatten(_parse_flags(shown, flags, program))
+    return changed(config, {name: value for name, value in after.items() if name in named or value != before[name]})
+
+
+def _parse_flags(config: Config, flags: list[str], program: str) -> Config:
     import tyro
 
     boxed = io.StringIO()
     markers: Any = (tyro.conf.AvoidSubcommands,)
     try:
         with redirect_stderr(boxed):
-            return tyro.cli(Config, default=validate(config), args=flags, prog=program, config=markers)
+            return tyro.cli(Config, default=config, args=flags, prog=program, config=markers)
     except SystemExit as stop:
         if not stop.code:
             raise

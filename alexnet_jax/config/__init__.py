@@ -1,7 +1,7 @@
 """Everything that describes a run, as frozen dataclasses. Each field is a command-line flag, and a keyword of `fit`."""
 
 from alexnet_jax.config.checks import changed, idle_fields, refuse_idle_fields, validate
-from alexnet_jax.config.fields import flag, flatten, override, own_objects, parse
+from alexnet_jax.config.fields import flag, flatten, override, own_objects, parse, to_json
 from alexnet_jax.config.loading import CONFIGS, load_config
 from alexnet_jax.config.schema import (
     TORCHVISION_PREPROCESSING,
@@ -39,5 +39,6 @@ __all__ = [
     "own_objects",
     "parse",
     "refuse_idle_fields",
+    "to_json",
     "validate",
 ]

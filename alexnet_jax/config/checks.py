@@ -31,7 +31,8 @@ def changed(config: Config, changes: dict[str, Any]) -> Config:
     before = flatten(config := validate(config))
     after = validate(override(config, ({"steps": None} if "epochs" in changes else {}) | changes))
     fields, defaults, idle_before = flatten(after), _defaults(after), idle_fields(config)
-    left = [name for name in idle_fields(after) if name not in idle_before and fields[name] == before.get(name)]
+    idle = [name for name in idle_fields(after) if name not in idle_before and name not in changes]
+    left = [name for name in idle if fields[name] == before.get(name)]
     return override(after, {name: defaults[name] for name in left})
 
 
@@ -56,6 +57,8 @@ def _idle_parts(config: Config) -> Iterator[tuple[str, str]]:
         yield "epochs", "--steps sets the length"
     if config.init:
         yield "input.normalize", "--init brings its own preprocessing"
+    if config.model.head == "linear":
+        yield "model.units", "a linear head has no hidden layer"
     if config.loss is not None:
         yield "label_smoothing", "the loss is your own"
     if not config.mesh.update_every_round:
@@ -85,6 +88,8 @@ def _idle_parts(config: Config) -> Iterator[tuple[str, str]]:
         yield from ((field, complete) for field in ("learning_rate", "schedule"))
     elif all(stage.schedule for stage in rated):
         yield "schedule", "every stage has its own"
+    if rated and not any(isinstance(stage.schedule or config.schedule, Schedule) for stage in rated):
+        yield "learning_rate", "the schedule is your own, and gives the rate itself"
     if isinstance(config.optimizer, Optimizer) and all(stage.optimizer for stage in config.stages):
         yield "optimizer", "every stage has its own"
 

@@ -63,6 +63,17 @@ def own_objects(config: Any) -> dict[str, Any]:
     return {name: value for name, value in flatten(config).items() if not plain(value)}
 
 
+def to_json(config: Any, describe: Callable[[Any], str]) -> Any:
+    """What `parse` reads back. Each of the user's objects becomes its description."""
+    if isinstance(config, str | int | float | None):
+        return config
+    if type(config) is tuple and all(isinstance(x, int | float) or _parts(x) or callable(x) for x in config):
+        return [to_json(part, describe) for part in config]
+    if parts := _parts(config):
+        return {name: to_json(part, describe) for name, part in parts.items()}
+    return {"python": config.python if isinstance(config, Described) else describe(config)}
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -57,6 +57,10 @@ class Forward:
         total = reduce(jnp.logaddexp, (paced(self._one_crop(weights, views, crop)) for crop in places))
         return total - math.log(len(places)) if ten_crop else total
 
+    def trace(self, weights: Weights, views: Any) -> jax.stages.Traced:
+        """The program that a call runs. Compiling it ahead of time spares the first call that wait."""
+        return self._one_crop.trace(weights, views, crops(views.shape[1], self.network.image_size)[0])
+
     def layers(
         self, weights: Weights, views: Any, names: tuple[str, ...], summary: Callable[..., Any] | None = None
     ) -> Any:

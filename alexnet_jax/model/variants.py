@@ -148,9 +148,6 @@ def build_network(model: Model, classes: int, base: Variant | None = None) -> Ne
     if model.average_to:
         trunk = [*(layer for layer in trunk if not isinstance(layer, AverageTo)), AverageTo(model.average_to)]
     head = HEADS.get(model.head, variant.head)
-    for name, kind in {"units": Dense, "dropout": Dropout}.items():
-        if getattr(model, name) and not _find([*trunk, *head], kind):
-            raise UserError(f"--model.{name} would have no effect: there is no {kind.__name__} layer to change.")
     return Network(
         trunk=tuple(_edit_layer(layer, model) for layer in trunk),
         head=(*(_edit_layer(layer, model) for layer in head), Dense(classes)),

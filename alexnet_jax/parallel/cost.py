@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from alexnet_jax.model.layers import CLASSIFIER, LRN, BatchNorm, Conv, Dense, Network, Node
+from jax import P
+
+from alexnet_jax.model.layers import CLASSIFIER, LRN, BatchNorm, Conv, Custom, Dense, Network, Node
 from alexnet_jax.ops.reference import REACH
-from alexnet_jax.parallel.layouts import Broadcast, ByRow, Hybrid, Replicated, Rounds, Towers
+from alexnet_jax.parallel.layouts import LAYOUTS, Broadcast, ByRow, Hybrid, Layout, Rounds, Towers
+from alexnet_jax.parallel.traced import collectives
 
 BYTES = {"float32": 4, "bfloat16": 2}
 
@@ -22,17 +25,21 @@ class Hardware:
     network_gbytes: float = field(metadata={"help": "GB/s that a whole host sends to others"})
     latency_us: float = field(metadata={"help": "microseconds that a collective takes to start"})
     per_host: int = field(metadata={"help": "devices in a host"})
+    capacity_gbytes: float = field(metadata={"help": "GB of memory"})
+    cores: int = field(metadata={"help": "host cores for each device"})
 
 
-# The GPU figures are assumptions, not measurements: about half of the data sheets' arithmetic and three
-# quarters of their bandwidths. The CPU's arithmetic is one core's, counted as if convolved directly.
+# An H100's bfloat16 and memory rates are fitted to steps timed on one (docs/performance.md). All other GPU figures are
+# assumptions: about half of the data sheets' arithmetic and three quarters of their bandwidths. The CPU's arithmetic
+# is one core's, counted as if convolved directly.
 HARDWARE = {
-    "h100-nvlink": Hardware(35, 300, 2500, 340, 300, 15, 8),
-    "h100-ethernet": Hardware(35, 300, 2500, 340, 2.5, 15, 8),  # 25 Gbit/s between hosts
-    "pcie": Hardware(40, 80, 750, 12, 1, 30, 4),  # RTX 4090s through the host, 10 Gbit/s between hosts
-    "cpu": Hardware(0.35, 0.35, 15, 1.5, 0.12, 5000, 64),  # a Gloo collective stalls for milliseconds
+    "h100-nvlink": Hardware(35, 490, 1800, 340, 300, 15, 8, 80, 16),
+    "h100-ethernet": Hardware(35, 490, 1800, 340, 2.5, 15, 8, 80, 16),  # 25 Gbit/s between hosts
+    "pcie": Hardware(40, 80, 750, 12, 1, 30, 4, 24, 8),  # RTX 4090s through the host, 10 Gbit/s between hosts
+    "cpu": Hardware(0.35, 0.35, 15, 1.5, 0.12, 5000, 64, 2, 1),  # a Gloo collective stalls for milliseconds
 }
-INPUT_RATES = {"jpeg": 2800, "raw": 12_000}  # 224-pixel crops a second from one core, by the pack's encoding
+# How often a step reads or writes each weight (two products and an update), and each value that LRN normalises.
+WEIGHT_PASSES, LRN_PASSES = 8, 9
 
 
 @dataclass(frozen=True)
@@ -49,10 +56,15 @@ class Cost:
     memory_per_device: int
     predicted_seconds: float
 
+    @property
+    def reserved_bytes(self) -> int:
+        """What to keep free for the step: twice its memory, for Adam, an average, the best weights and scratch."""
+        return 2 * self.memory_per_device
+
 
 def predict(
     network: Network,
-    layout: Replicated,
+    layout: Layout,
     batch: int,
     precision: str,
     hardware: Hardware,
@@ -64,20 +76,25 @@ def predict(
     `passes` is how often a step updates the dense layers. Each of `accumulate` micro-batches sums its gradients.
     """
     b = batch // (layout.data * layout.model)
-    transfers = [*_activations(network, layout, b), *accumulate * list(_gradients(network, layout, passes))]
+    if type(layout) in LAYOUTS.values():  # by formula: every run ranks them all, and a trace takes a second
+        transfers = [*_activations(network, layout, b), *accumulate * list(_gradients(network, layout, passes))]
+    else:
+        traced = collectives(network, layout, batch // accumulate, precision)
+        transfers = accumulate * [Transfer(sent, axes, calls=1) for sent, axes in traced]
     state = 4 * sum(size * updates for _, size, _, updates in _parameters(network, layout, passes))
     weights = 4 * sum(size for _, size, _, _ in _parameters(network, layout, passes))
     maps = BYTES[precision] * b * sum(math.prod(node.output) for node in network.nodes)
     flops = 6 * b * sum(node.multiplications for node in network.nodes)
     seconds = flops / (1e12 * getattr(hardware, f"{precision}_tflops"))
-    seconds += 8 * state / (1e9 * hardware.memory_gbytes)  # two products and an update read or write it 8 times
+    normalised = BYTES[precision] * b * sum(math.prod(n.output) for n in network.nodes if isinstance(n.layer, LRN))
+    seconds += (WEIGHT_PASSES * state + LRN_PASSES * normalised) / (1e9 * hardware.memory_gbytes)
     for transfer in transfers:
         seconds += transfer.bytes * transfer.slowness / _bandwidth(transfer.axes, layout, hardware)
         seconds += transfer.calls * hardware.latency_us * 1e-6 if transfer.bytes else 0
     return Cost(round(sum(t.bytes for t in transfers)), round(3 * weights + maps), seconds)
 
 
-def _bandwidth(axes: tuple[str, ...], layout: Replicated, hardware: Hardware) -> float:
+def _bandwidth(axes: tuple[str, ...], layout: Layout, hardware: Hardware) -> float:
     span = layout.model * (layout.data if "data" in axes else 1)
     if span <= hardware.per_host:
         return 1e9 * hardware.link_gbytes
@@ -85,22 +102,20 @@ def _bandwidth(axes: tuple[str, ...], layout: Replicated, hardware: Hardware) ->
     return 1e9 * min(hardware.link_gbytes, hardware.network_gbytes / rings)
 
 
-def _parameters(
-    network: Network, layout: Replicated, passes: int
-) -> Iterator[tuple[Node, float, tuple[str, ...], int]]:
+def _parameters(network: Network, layout: Layout, passes: int) -> Iterator[tuple[Node, float, tuple[str, ...], int]]:
     """Each array's layer, its size on a device, the axes that repeat it, and its updates in a step."""
     for node in network.nodes:
         for name, shape in node.parameters.items():
-            axes = layout.copies(layout.spec(node, name))
-            size = math.prod(shape) / (layout.model if "model" in layout.spec(node, name) else 1)
-            yield node, size, axes, passes if node in network.head_nodes else 1
+            spec = P() if isinstance(node.layer, Custom) else layout.spec(node, name)
+            size = math.prod(shape) / math.prod(getattr(layout, axis) for axis in ("data", "model") if axis in spec)
+            yield node, size, layout.copies(spec), passes if node.in_head else 1
 
 
-def _gradients(network: Network, layout: Replicated, passes: int) -> Iterator[Transfer]:
+def _gradients(network: Network, layout: Layout, passes: int) -> Iterator[Transfer]:
     """One all-reduce for each set of axes, as XLA combines them."""
     totals: dict[tuple[str, ...], float] = {}
     for node, size, axes, updates in _parameters(network, layout, passes):
-        width = BYTES[layout.wire] if node in network.trunk_nodes else 4
+        width = BYTES[layout.wire] if not node.in_head else 4
         width += 8 if isinstance(node.layer, BatchNorm) else 0  # its statistics, forward and backward
         totals[axes] = totals.get(axes, 0) + size * width * updates
     for axes, total in totals.items():
@@ -108,7 +123,7 @@ def _gradients(network: Network, layout: Replicated, passes: int) -> Iterator[Tr
         yield Transfer(2 * total * (devices - 1) / devices, axes, calls=passes)
 
 
-def _activations(network: Network, layout: Replicated, b: int) -> Iterator[Transfer]:
+def _activations(network: Network, layout: Layout, b: int) -> Iterator[Transfer]:
     """Each collective of layouts.py, with its mirror image in the backward pass."""
     if not isinstance(layout, Hybrid):
         return

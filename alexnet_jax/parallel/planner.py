@@ -4,50 +4,81 @@ from dataclasses import dataclass
 
 from alexnet_jax.config import Mesh
 from alexnet_jax.errors import UserError
-from alexnet_jax.model.layers import BatchNorm, Conv, Dense, Network
+from alexnet_jax.model.layers import BatchNorm, Conv, Custom, Dense, Network
 from alexnet_jax.parallel.cost import Cost, Hardware, predict
-from alexnet_jax.parallel.layouts import LAYOUTS, Hybrid, Replicated, Rounds, Towers, make_layout
+from alexnet_jax.parallel.layouts import LAYOUTS, Hybrid, Layout, Rounds, Towers, make_layout
 
 
 @dataclass(frozen=True)
-class Plan:
+class Candidate:
     name: str
-    layout: Replicated
-    cost: Cost
+    layout: Layout
 
     def __str__(self) -> str:
         return f"{self.name} {self.layout.data}×{self.layout.model}"
 
 
-def rank(
-    network: Network, wish: Mesh, devices: int, batch: int, precision: str, hardware: Hardware, accumulate: int = 1
-) -> list[Plan]:
-    """Every valid plan that `wish` leaves open. If there is none, the error says why."""
+@dataclass(frozen=True)
+class Plan(Candidate):
+    cost: Cost
+
+
+def candidates(network: Network, wish: Mesh, devices: int, batch: int, precision: str) -> list[Candidate]:
+    """Every valid layout and mesh shape that `wish` leaves open. If there is none, the error says why."""
     check_batch(batch, devices)
     if wish.model and devices % wish.model:
         raise UserError(
             f"--mesh.model {wish.model} does not divide the {devices} device(s) here. "
             f"Use one of {_divisors(devices)}, or simulate more with --fake-devices."
         )
-    if wish.update_every_round and not issubclass(LAYOUTS.get(wish.layout, Replicated), Rounds):
+    kinds = LAYOUTS if wish.layout == "auto" else {_name(wish.layout): LAYOUTS.get(wish.layout, wish.layout)}
+    if not all(isinstance(kind, type) and issubclass(kind, Layout) for kind in kinds.values()):
+        raise UserError(f"{_name(wish.layout)} is not a layout. Give a subclass of alexnet_jax.Hybrid or Layout.")
+    if wish.update_every_round and not all(issubclass(kind, Rounds) for kind in kinds.values()):  # type: ignore[arg-type]
         raise UserError("--mesh.update-every-round needs rounds: add --mesh.layout broadcast or exchange.")
-    plans, objections = [], []
-    for name, kind in LAYOUTS.items():
+    found, objections = [], []
+    for name, kind in kinds.items():
         for model in [wish.model] if wish.model else _divisors(devices)[::-1]:
-            if wish.layout not in ("auto", name):
-                continue
-            layout = kind(devices // model, model, wish.wire or precision)
-            if objection := _objection(network, layout, batch // devices, wish.update_every_round):
+            shape = devices // model, model, wish.wire or precision
+            if objection := _objection(network, kind(*shape), batch // devices, wish.update_every_round):  # type: ignore[operator]
                 objections.append(f"The {name} layout {objection}.")
-                continue
-            layout = make_layout(name, layout.data, model, layout.wire)
-            passes = model if wish.update_every_round else 1
-            plans.append(Plan(name, layout, predict(network, layout, batch, precision, hardware, passes, accumulate)))
-    if not plans:
+            else:
+                found.append(Candidate(name, make_layout(kind, *shape)))
+    if not found:
         raise UserError(objections[0])
     # A hybrid layout that splits nothing, or `replicated` on a model axis, is plain data parallelism again.
-    distinct = [plan for plan in plans if (plan.name == "replicated") == (plan.layout.model == 1)]
-    return sorted(distinct or plans, key=lambda plan: plan.cost.predicted_seconds)
+    return [each for each in found if (each.name == "replicated") == (each.layout.model == 1)] or found
+
+
+def rank(
+    network: Network, wish: Mesh, devices: int, batch: int, precision: str, hardware: Hardware, accumulate: int = 1
+) -> list[Plan]:
+    """The candidates with their costs, the quickest first."""
+    plans = []
+    for each in candidates(network, wish, devices, batch, precision):
+        passes = each.layout.model if wish.update_every_round else 1
+        cost = predict(network, each.layout, batch, precision, hardware, passes, accumulate)
+        plans.append(Plan(each.name, each.layout, cost))
+    return sorted(plans, key=lambda plan: plan.cost.predicted_seconds)
+
+
+def compare(
+    network: Network, wish: Mesh, devices: int, batch: int, precision: str, hardware: Hardware, accumulate: int = 1
+) -> list[Plan]:
+    """`rank`, with the plans that `wish` rules out too. Those of other layouts update once a step."""
+    others = Mesh(wire=wish.wire)
+    plans = (rank(network, mesh, devices, batch, precision, hardware, accumulate) for mesh in (others, wish))
+    return sorted({str(plan): plan for each in plans for plan in each}.values(), key=lambda p: p.cost.predicted_seconds)
+
+
+def is_pinned(plan: Plan, wish: Mesh) -> bool:
+    """Whether `wish` names a layout or a model axis, and this plan has it."""
+    matches = _name(wish.layout) in ("auto", plan.name)
+    return (wish.layout, wish.model) != ("auto", None) and matches and wish.model in (None, plan.layout.model)
+
+
+def _name(layout: str | type) -> str:
+    return layout if isinstance(layout, str) else layout.__name__
 
 
 def check_batch(batch: int, devices: int, accumulate: int = 1) -> None:
@@ -62,21 +93,21 @@ def _divisors(n: int) -> list[int]:
     return [d for d in range(1, n + 1) if n % d == 0]
 
 
-def _objection(network: Network, layout: Replicated, b: int, update_every_round: bool) -> str | None:
+def _objection(network: Network, layout: Layout, b: int, update_every_round: bool) -> str | None:
     k, dense = layout.model, [node for node in network.nodes if isinstance(node.layer, Dense)]
     if isinstance(layout, Towers):
         if not any(isinstance(layer, Conv) and layer.groups == 2 for layer in network.trunk):
             return "needs a grouped network: --model.variant paper or caffe, or --model.towers 2"
+        if network.custom_nodes or not isinstance(network.trunk[0], Conv):
+            return "cannot hold a layer of your own, or one before conv1"
         if k != 2:
             return "needs a model axis of 2, so an even number of devices"
-    for node in dense if isinstance(layout, Hybrid) else []:
-        if node.input[0] % k:
+    for node in network.head_nodes if isinstance(layout, Hybrid) else []:
+        if (node in dense or node.hidden) and node.input[0] % k:
             return f"cannot split the {node.input[0]} inputs of {node.name} over {k} devices. Leave out --mesh.model"
     if update_every_round:
-        if len(dense) == 1 or any(isinstance(layer, BatchNorm) for layer in network.head):
-            return (
-                "can update every round only a head with hidden layers and no batch norm, which needs the whole batch"
-            )
+        if len(dense) == 1 or any(isinstance(layer, BatchNorm | Custom) for layer in network.head):
+            return "can update every round only a head with hidden layers, and with no batch norm or layer of your own"
         if k == 1:
             return "needs two or more devices on the model axis to update in rounds"
         if b % k:

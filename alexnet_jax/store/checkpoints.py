@@ -1,95 +1,163 @@
 """Orbax checkpoints: asynchronous, checked, and free of the mesh that wrote them. Only this file imports Orbax.
 
-A checkpoint is some named trees of 32-bit arrays, and a JSON note. Each tree can be read alone.
+A checkpoint is some named trees of arrays, and a JSON note of counters and checksums. Each tree can be read alone.
 """
 
 import json
 import logging
+import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 
 from alexnet_jax.console import note
 from alexnet_jax.errors import UserError
-from alexnet_jax.store.folder import CHECKPOINTS, checkpoint_steps
+from alexnet_jax.model.layers import Network
+from alexnet_jax.model.module import weight_shapes
+from alexnet_jax.model.trained import Weights
+from alexnet_jax.store.folder import CHECKPOINTS, Anchor, checkpoint_steps
 
-TREES = ("weights", "average", "optimizer")
-logging.getLogger("absl").setLevel(logging.CRITICAL)  # what goes wrong reaches the user as one line
-
-
-def _hide_late_callbacks(problem: Any, usual: Callable[[Any], object] = sys.unraisablehook) -> None:
-    """After a failed save, TensorStore's other writes report to an event loop that Orbax has closed."""
-    if str(problem.exc_value) != "Event loop is closed":
-        usual(problem)
-
-
-sys.unraisablehook = _hide_late_callbacks
+TREES = ("weights", "average", "optimizer", "best")
 
 
 class Damaged(UserError):
     pass
 
 
+@contextmanager
+def open_checkpoints(folder: Path, writing: bool = True) -> Iterator["Checkpoints"]:
+    """While they are open Orbax is kept quiet, since what goes wrong reaches the user as one line."""
+
+    def hide_late_callbacks(problem: Any) -> None:
+        """After a failed save, TensorStore's other writes report to an event loop that Orbax has closed."""
+        if str(problem.exc_value) != "Event loop is closed":
+            usual_hook(problem)
+
+    logger, usual_hook = logging.getLogger("absl"), sys.unraisablehook
+    with ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        stack.callback(setattr, sys, "unraisablehook", usual_hook)
+        logger.setLevel(logging.CRITICAL)
+        sys.unraisablehook = hide_late_callbacks
+        checkpoints = Checkpoints(folder, writing)
+        stack.callback(checkpoints.close)
+        yield checkpoints
+
+
+def best_weights(folder: Path, network: Network) -> Weights:
+    """Of an unfinished run, on the host: those that did best on its validation images, or else its newest."""
+    host = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], ("data",)), jax.P())
+    shapes = jax.tree.map(lambda x: x.update(sharding=host), weight_shapes(network))
+    with open_checkpoints(folder, writing=False) as checkpoints:
+        return jax.device_get(checkpoints.newest(lambda step: checkpoints.best(step, shapes)))
+
+
 class Checkpoints:
-    """Keeps the newest two, so that a damaged one has a stand-in, and the best that either knows of."""
+    """Keeps the newest two, so that a damaged one has a stand-in. Each holds the best weights up to its step."""
 
-    def __init__(self, folder: Path, writing: bool = True) -> None:
-        self.folder, self.writing = folder, writing
-        self.best: list[int | None] = []
-        handlers = {name: ocp.PyTreeCheckpointHandler(use_compression=False) for name in TREES}
+    def __init__(self, folder: Path, writing: bool) -> None:
+        self.folder, self.writing, self.anchor = folder, writing, Anchor(folder)
+        self.path = (folder / CHECKPOINTS).resolve()
+        # Orbax finds each process's part of an OCDBT store by a glob that it does not escape, so it is not used.
+        self.handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False)
+        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        for name in TREES:
+            registry.add(name, ocp.args.PyTreeSave, self.handler)
+            registry.add(name, ocp.args.PyTreeRestore, self.handler)
+        registry.add("note", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=self, read_only=not writing, create=writing, cleanup_tmp_directories=writing
+            preservation_policy=ocp.checkpoint_managers.LatestN(2),
+            read_only=not writing,
+            create=writing,
+            cleanup_tmp_directories=writing,
         )
-        self.manager = ocp.CheckpointManager(
-            (folder / CHECKPOINTS).resolve(),
-            item_handlers=handlers | {"note": ocp.JsonCheckpointHandler()},
-            options=options,
-        )
+        with self._writing():
+            self.manager = ocp.CheckpointManager(self.path, handler_registry=registry, options=options)
 
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        return [step in sorted(steps)[-2:] + self.best for step in steps]
+    def prove(self, sharding: jax.sharding.Sharding) -> None:
+        """Saves and restores a few numbers, so that a run which could not do so ends before it has trained."""
+        numbers = {"numbers": jax.make_array_from_callback((3,), sharding, lambda _: np.int32([1, 2, 3]))}
+        place, checkpointer = self.path / "proof", ocp.Checkpointer(self.handler)
+        try:
+            checkpointer.save(place, args=ocp.args.PyTreeSave(numbers), force=True)
+            np.testing.assert_equal(
+                np.asarray(checkpointer.restore(place, args=_placed(numbers))["numbers"]), [1, 2, 3]
+            )
+        except Exception as error:
+            raise UserError(
+                f"Cannot keep checkpoints in {self.folder} ({_brief(error)}). Choose another --out."
+            ) from error
+        finally:
+            if jax.process_index() == 0:
+                shutil.rmtree(place, ignore_errors=True)
 
-    def save(self, step: int, trees: dict[str, Any], progress: dict[str, Any]) -> None:
+    def save(self, step: int, trees: dict[str, Any], counters: dict[str, Any]) -> None:
+        self.anchor.check()
         trees = {name: arrays for name, tree in trees.items() if (arrays := _by_name(tree))}
         sums, finite = jax.device_get(_summarise(trees))
         if not finite:
             raise UserError(
                 f"The weights are not finite after step {step}. Choose another --out, and lower --learning-rate."
             )
-        items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
-        checked = progress | {"checksums": {name: int(value) for name, value in sums.items()}}
-        checked["seal"] = _seal(checked)
+        checked = counters | {"checksums": {name: int(value) for name, value in sums.items()}}
+        checked["structures"] = {name: _structure(arrays) for name, arrays in trees.items()}
+        items = {name: ocp.args.PyTreeSave(arrays) for name, arrays in trees.items()}
         with self._writing():
             self.manager.wait_until_finished()
-            self.best = [*self.best[-1:], progress["best_step"]]
-            self.manager.save(step, args=ocp.args.Composite(note=ocp.args.JsonSave(checked), **items))
+            sealed = ocp.args.JsonSave(checked | {"seal": _seal(checked)})
+            self.manager.save(step, args=ocp.args.Composite(note=sealed, **items))
 
-    def progress(self, step: int) -> dict[str, Any]:
+    def counters(self, step: int) -> dict[str, Any]:
         with self._reading(step):
-            saved = json.loads((self.folder / CHECKPOINTS / str(step) / "note" / "metadata").read_bytes())
+            saved = json.loads((self.path / str(step) / "note" / "metadata").read_bytes())
             if saved.pop("seal", None) not in (None, _seal(saved)):  # format 1 allows a note without one
                 raise ValueError("its note fails its checksum")
             return saved
 
     def restore(self, step: int, name: str, shapes: Any) -> Any:
         """One tree, placed as the shardings in `shapes` say."""
-        if not (wanted := _by_name(shapes)):
-            return shapes
+        wanted, saved = _by_name(shapes), self.counters(step)
+        if saved.get("structures") and saved["structures"].get(name) != (_structure(wanted) if wanted else None):
+            raise UserError(f"Checkpoint {step} of {self.folder} is of another {name}. Resume with the run's own.")
+        arrays: dict[str, Any] = {}
         with self._reading(step):
-            placed = ocp.args.PyTreeRestore(wanted, ocp.checkpoint_utils.construct_restore_args(wanted))
-            arrays = self.manager.restore(step, args=ocp.args.Composite(**{name: placed}))[name]
-            if int(_summarise({name: arrays})[0][name]) != self.progress(step)["checksums"][name]:
-                raise ValueError(f"its {name} fail their checksum")
-        return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[key] for key in wanted])
+            if wanted and name == "optimizer" and "structures" not in saved:
+                stored = self.handler.metadata(self.path / str(step) / name).tree
+                arrays = _from_format_1(list(stored), wanted, lambda shapes: self._read(step, name, shapes))
+            elif wanted:
+                arrays = self._read(step, name, wanted)
+
+        def leaf(path: Any, shape: Any) -> jax.Array:
+            if not shape.size:  # Orbax stores no empty array
+                return jnp.zeros(shape.shape, shape.dtype, device=shape.sharding)
+            return arrays[_name(path)]
+
+        return jax.tree.map_with_path(leaf, shapes)
+
+    def _read(self, step: int, name: str, shapes: dict[str, Any]) -> dict[str, Any]:
+        arrays = self.manager.restore(step, args=ocp.args.Composite(**{name: _placed(shapes)}))[name]
+        if int(_summarise({name: arrays})[0][name]) != self.counters(step)["checksums"][name]:
+            raise ValueError(f"its {name} fail their checksum")
+        return arrays
+
+    def best(self, step: int, shapes: Weights) -> Weights:
+        """The best weights up to `step`, or that step's if none have been chosen.
+
+        A checkpoint has no tree for them if they are its own. In format 1 they always are some checkpoint's own.
+        """
+        if "best" in (saved := self.counters(step))["checksums"]:
+            return self.restore(step, "best", shapes)
+        step = saved["best_step"] or step
+        return self.restore(step, "average" if "average" in self.counters(step)["checksums"] else "weights", shapes)
 
     def newest[T](self, read: Callable[[int], T]) -> T:
         """`read` of the newest checkpoint that is whole."""
@@ -108,9 +176,15 @@ class Checkpoints:
         """Out of the way of the next save, but not deleted: the fault may have been the reading's."""
         if step != checkpoint_steps(self.folder)[-1]:  # without any, the next start would begin again unasked
             with suppress(FileNotFoundError):  # another process has moved it
-                (self.folder / CHECKPOINTS / str(step)).rename(self.folder / f"damaged-{step}-{int(time.time())}")
+                (self.path / str(step)).rename(self.folder / f"damaged-{step}-{int(time.time())}")
             if jax.process_count() == 1:
                 self.manager.reload()
+
+    def keep_only_newest(self) -> None:
+        """A finished run needs no more to be extended."""
+        with self._writing():
+            for step in sorted(self.manager.all_steps())[:-1]:
+                self.manager.delete(step)
 
     def close(self) -> None:
         with self._writing():
@@ -124,10 +198,8 @@ class Checkpoints:
     def _reading(self, step: int) -> Iterator[None]:
         try:
             yield
-        except Damaged:
-            raise
-        except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
-            raise  # no memory or no access: the checkpoint itself may be fine
+        except (Damaged, jax.errors.JaxRuntimeError, MemoryError, PermissionError):
+            raise  # with no memory or no access, the checkpoint itself may be fine
         except Exception as error:  # Orbax and TensorStore have no error type of their own
             raise Damaged(f"Checkpoint {step} of {self.folder} is damaged ({_brief(error)}).") from error
 
@@ -136,26 +208,65 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:
+            self.anchor.check()
             raise UserError(
                 f"Could not write a checkpoint in {self.folder} ({_brief(error)}). The earlier ones are untouched: "
                 "make room on the disk, and the same command resumes."
             ) from error
 
 
-def _seal(fields: dict[str, Any]) -> int:
+def _from_format_1(stored: list[str], wanted: dict[str, Any], read: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+    """Format 1 kept an optimizer each for the trunk and the head, and named arrays by their places in other chains.
+
+    An array is known by the end of its name: `mu.conv1.kernel`, or `count`, of which the head's stands for both.
+    """
+
+    def ending(name: str) -> tuple[str, ...]:
+        parts = tuple(name.split("."))
+        return parts[-3:] if parts[-1] in ("kernel", "bias", "scale") else parts[-1:]
+
+    shapes = {ending(name): shape for name, shape in wanted.items()}
+    arrays = read({name: shapes[ending(name)] for name in stored})
+    found = {(name.partition(".")[0], ending(name)): array for name, array in arrays.items()}
+    chosen = {}
+    for name in wanted:
+        homes = [(part, ending(name)) for part in (name.partition(".")[0], "head", "trunk")]
+        array = next(found[home] for home in homes if home in found)
+        chosen[name] = array if len(ending(name)) > 1 else jnp.copy(array)  # each is donated, so none may be shared
+    return chosen
+
+
+def _placed(shapes: dict[str, Any]) -> Any:
+    return ocp.args.PyTreeRestore(shapes, ocp.checkpoint_utils.construct_restore_args(shapes))
+
+
+def _seal(fields: Any) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def _structure(arrays: dict[str, Any]) -> int:
+    return _seal({name: (x.shape, str(x.dtype)) for name, x in arrays.items()})
 
 
 def _brief(error: Exception) -> str:
     return "No space left on device" if "No space left" in str(error) else str(error).partition("\n")[0][:100]
 
 
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".")
+
+
 def _by_name(tree: Any) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
+    return {_name(path): x for path, x in jax.tree.leaves_with_path(tree) if x.size}
 
 
 @jax.jit
 def _summarise(trees: dict[str, dict[str, jax.Array]]) -> tuple[dict[str, Any], jax.Array]:
-    """Each tree's bits summed modulo 2³², which no sharding changes, and whether all is finite."""
-    sums = {name: sum(x.view(jnp.uint32).sum() for x in tree.values()) for name, tree in trees.items()}
-    return sums, jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(trees)]).all()
+    """Each tree's bits summed modulo 2³², which no sharding changes; and whether the weights are finite."""
+
+    def bits(x: jax.Array) -> jax.Array:
+        x = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+        return x.view(f"uint{8 * min(x.dtype.itemsize, 4)}") if x.ndim else bits(x[None])
+
+    sums = {name: sum(bits(x).sum(dtype=jnp.uint32) for x in tree.values()) for name, tree in trees.items()}
+    return sums, jnp.array([jnp.isfinite(x).all() for x in trees.get("weights", {}).values()]).all()

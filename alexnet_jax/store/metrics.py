@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from alexnet_jax.errors import UserError
-from alexnet_jax.store.folder import METRICS, reading
+from alexnet_jax.store.folder import METRICS, Anchor, reading
 
 FLUSH_SECONDS = 15  # for TensorBoard, whose flush waits for the disk
 
@@ -36,6 +36,7 @@ class MetricsLog:
 
         kept = _whole_lines(folder / METRICS)[:rows]
         self.folder, self.rows, self.flushed = folder, len(kept), time.monotonic()
+        self.anchor = Anchor(folder)
         with self._writing():
             self.file = (folder / METRICS).open("a")
             self.file.truncate(sum(map(len, kept)))
@@ -43,6 +44,7 @@ class MetricsLog:
             self._show(step + 1, session_log={"status": "START"})  # TensorBoard drops what it had from there on
 
     def write(self, row: dict[str, Any]) -> None:
+        self.anchor.check()
         split = row.get("split", "train")
         values = [{"tag": f"{split}/{name}", "simple_value": x} for name, x in row.items() if isinstance(x, float)]
         with self._writing():

@@ -9,7 +9,7 @@ from alexnet_jax.data.names import imagenet_classes
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import CLASSIFIER
 from alexnet_jax.model.trained import Trained
-from alexnet_jax.store.folder import MODEL, checkpoint_steps, read_record
+from alexnet_jax.store.folder import MODEL, checkpoint_steps, read_description
 from alexnet_jax.weights.classes import Classes, given_names
 from alexnet_jax.weights.exports import Export, Precision, export_files, write_weights
 from alexnet_jax.weights.files import read_weights
@@ -75,25 +75,12 @@ def _read(model: str | Path, whole: bool) -> Trained:
     folder = Path(model)
     if not folder.is_dir():
         return read_weights(model, whole=whole)
-    record = read_record(folder)
+    description = read_description(folder)
     if (folder / MODEL).exists():
         return read_weights(folder / MODEL)
     if not checkpoint_steps(folder):
         raise UserError(f"{folder} has no checkpoint yet. Let it train until it has saved one.")
 
-    import jax  # a finished run needs neither JAX nor Orbax to be read
+    from alexnet_jax.store.checkpoints import best_weights  # a finished run needs neither JAX nor Orbax to be read
 
-    from alexnet_jax.model.module import weight_shapes
-    from alexnet_jax.store.checkpoints import Checkpoints, Damaged
-
-    host = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], ("data",)), jax.P())
-    shapes = jax.tree.map(lambda x: x.update(sharding=host), weight_shapes(record.network))
-    checkpoints, name = Checkpoints(folder, writing=False), "average" if record.config.average else "weights"
-    try:
-        best = checkpoints.progress(checkpoint_steps(folder)[0])["best_step"]
-        weights = checkpoints.restore(best or checkpoint_steps(folder)[0], name, shapes)
-    except Damaged as damage:
-        note(f"{damage} Taking the newest whole one.")
-        weights = checkpoints.newest(lambda step: checkpoints.restore(step, name, shapes))
-    params, stats = jax.device_get(weights)
-    return Trained(record.network, params, stats, record.classes, record.preprocessing)
+    return replace(description, **best_weights(folder, description.network)._asdict())

@@ -11,9 +11,8 @@ import numpy as np
 from alexnet_jax.data.dataset import Dataset, Split, reopen_dataset
 from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
-from alexnet_jax.store.folder import CONFIG, MODEL, SPLIT, Record, read_record, reading
+from alexnet_jax.store.folder import CONFIG, MODEL, SEEN, SPLIT, Record, read_record, reading
 
-SEEN = "seen.npz"
 
 type Seen = dict[str, np.ndarray]  # by split. "train" includes what the runs that it started from trained on
 

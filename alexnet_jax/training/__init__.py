@@ -1,1 +1,1 @@
-"""Optimizers, the pure step and the host loop."""
+"""The pure step, and the host loop around it."""

@@ -19,7 +19,7 @@ class Window:
     loss: float = 0.0
     error: float = 0.0
     seconds: float = 0.0
-    waited: float = 0.0  # for input
+    waited: float = 0.0  # of those seconds, with the device idle for want of a batch
     alive: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __add__(self, other: "Window") -> "Window":
@@ -40,6 +40,7 @@ class Window:
 class Health:
     network: Network
     batch: int
+    usual_loss: bool = True  # of a user's own, the level of chance is not known
     window: Window = field(default_factory=Window)
     warned: set[str] = field(default_factory=set)
 
@@ -52,7 +53,7 @@ class Health:
         if self.network.loss == "logistic":
             chance -= (classes - 1) * math.log1p(-1 / classes)
         had_time = step >= 100 and step * self.batch >= 100 * classes
-        if had_time and abs(window.loss / window.steps - chance) < 0.01 * chance:
+        if self.usual_loss and had_time and abs(window.loss / window.steps - chance) < 0.01 * chance:
             self.warn(
                 "stuck",
                 f"the loss is stuck at {chance:.2f}, which is chance (the log of the class count). "
@@ -67,7 +68,7 @@ class Health:
             self.warn(
                 "input",
                 f"input is the limit: the run waits for it {window.input_wait:.0%} of the time. "
-                "Try more --workers, --input.encoding raw, or a --pack-dir on a faster disk.",
+                "Try --input.place device, more --workers, --input.encoding raw, or a --pack-dir on a faster disk.",
             )
 
     def warn(self, kind: str, text: str) -> None:

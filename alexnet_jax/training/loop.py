@@ -3,218 +3,212 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import asdict, dataclass, field
-from datetime import timedelta
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from alexnet_jax.allocator import scratch_kept
-from alexnet_jax.console import console, note
+from alexnet_jax.console import note
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.trained import Weights
 from alexnet_jax.ops.backend import runs_ahead
-from alexnet_jax.parallel.cluster import everyones
-from alexnet_jax.store.checkpoints import Checkpoints
-from alexnet_jax.store.folder import checkpoint_steps
-from alexnet_jax.store.metrics import MetricsLog
-from alexnet_jax.training.feed import Batches, feed, stop_flag
-from alexnet_jax.training.health import Health, Window
-from alexnet_jax.training.job import Job, Phase
-from alexnet_jax.training.schedules import Plateau, rate_factor
-from alexnet_jax.training.signals import Stopped
-from alexnet_jax.training.start import first_weights
-from alexnet_jax.training.step import Controls, Metrics, State
+from alexnet_jax.training.health import Window
+from alexnet_jax.training.inputs import Batches, everywhere, open_feed, stage_inputs
+from alexnet_jax.training.job import Job
+from alexnet_jax.training.monitor import Monitor
+from alexnet_jax.training.progress import Progress
+from alexnet_jax.training.signals import Stopped, Stops, compiling
+from alexnet_jax.training.stages import PlannedStage
+from alexnet_jax.training.step import RATES, Controls, Tally
 from alexnet_jax.training.validation import Validator
 
-DIVERGED = 100  # times the loss of guessing. Adam's steps are bounded, so its loss can explode and stay finite
+NOTHING, SAVE, STOP = range(3)  # what a process may ask of all, through the step
+CHECKPOINT_SECONDS = 300  # by default
+LOOK_SECONDS, MOST_UNSEEN = 0.05, 16  # the host looks at the tally about this often, and at least every so many steps
+EVALUATION_STEPS, EVALUATION_RATIO = 100, 10  # by default, at least so many steps and images trained for each scored
 
-
-@dataclass
-class Progress:
-    """What a checkpoint holds besides arrays. The loader has no state."""
-
-    step: int = 0
-    stage: int = 0
-    rows: int = 0  # of metrics.jsonl
-    seconds: float = 0.0  # spent in steps
-    evaluated: int = 0  # the last step that was
-    best_step: int | None = None
-    best_top1: float = 0.0
-    plateau: Plateau = field(default_factory=Plateau)
+type Compiled = Callable[..., tuple[Any, Tally]]
+type Look = tuple[int, Tally, Window, float]  # a step's number, and the tally, times and learning rate up to it
 
 
 class Loop:
-    def __init__(self, job: Job, checkpoints: Checkpoints) -> None:
-        self.job, self.config, self.checkpoints, self.phases = job, job.config, checkpoints, job.phases()
-        self.validator, self.health = Validator(job, self.check_stop), Health(job.record.network, job.batch)
-        self.signal = 0  # that this process has received
+    def __init__(self, job: Job, progress: Progress, validator: Validator, monitor: Monitor, stops: Stops) -> None:
+        self.job, self.progress, self.validator, self.monitor, self.stops = job, progress, validator, monitor, stops
+        self.scores: dict[int, Scores] = {}  # of the watched split, by step
         self.tracing = job.config.profile
-        self.scores: dict[tuple[int, str], Scores] = {}  # by step and split
-        self.window = Window()  # since the last row
-        self.log: MetricsLog | None = None  # only the first process writes
-        self.wait_for_scratch: Callable[[], None] = lambda: None
-        self.show: Callable[..., None] = lambda *_: None
-        if checkpoint_steps(job.folder):
-            self.progress, self.state = checkpoints.newest(self.restore)
-            checkpoints.best = [self.progress.best_step]
-            note(f"Resuming at step {self.progress.step:,}.")
-        else:
-            self.progress = Progress()
-            self.begin(0, first_weights(job.config, job.model, job.source, job.record.classes))
-        self.saved = self.progress.step
-
-    def restore(self, step: int) -> tuple[Progress, State]:
-        saved = self.checkpoints.progress(step)
-        progress = Progress(**{name: saved[name] for name in vars(Progress())})
-        progress.plateau = Plateau(**saved["plateau"])
-        shapes = self.phases[saved["stage"]].step.state_shapes._asdict()
-        return progress, State(**{name: self.checkpoints.restore(step, name, x) for name, x in shapes.items()})
-
-    def begin(self, stage: int, weights: Weights) -> None:
-        self.state = self.phases[stage].step.started(weights)
-        self.progress.stage, self.progress.plateau, self.health.window = stage, Plateau(), Window()
+        # Processes must look at the same steps, so this goes by the predicted time and not by a clock.
+        self.look_every = max(1, min(MOST_UNSEEN, int(LOOK_SECONDS / job.plan.cost.predicted_seconds)))
+        self.save_at = time.monotonic() + CHECKPOINT_SECONDS
+        self.between_dispatches: Callable[[], None] = lambda: None
 
     def run(self) -> None:
-        """To the end or to --stop-at. A signal raises Stopped, after saving."""
-        last = min(self.job.steps, self.config.stop_at or self.job.steps)
+        """To the end or to --stop-at. A request to stop raises Stopped, after saving."""
+        progress, last = self.progress, min(self.job.steps, self.job.config.stop_at or self.job.steps)
         try:
-            while True:
-                self.run_phase(self.phases[self.progress.stage], last)
-                if self.progress.step >= last:
-                    break
-                self.begin(self.progress.stage + 1, self.state.weights)
+            feed = open_feed(self.job, progress.stages[progress.stage :])
+            with closing(feed) if feed else nullcontext():
+                while True:
+                    self.run_stage(progress.stages[progress.stage], feed, last)
+                    if progress.step >= last:
+                        break
+                    progress.next_stage()
         except Stopped:
             self.save()
             raise
         self.save()
 
-    def run_phase(self, phase: Phase, last: int) -> None:
-        progress, end = self.progress, min(phase.end, last)
-        self.between_steps(phase)  # a signal may have cut this step's evaluation short
+    def run_stage(self, stage: PlannedStage, feed: Any, last: int) -> None:
+        progress, end = self.progress, min(stage.steps.stop, last)
+        self.between_steps(stage)  # a signal may have cut this step's evaluation short
         if progress.step >= end:
             return
+        inputs = stage_inputs(self.job, stage, feed, progress.state.weights, self.stops)
+        program = compiling(stage.step.trace(inputs.cut, inputs.shapes))  # while the data loads
+        if self.next_event(stage) <= end:
+            self.validator.compile(progress.state.weights)
         with ExitStack() as stack:
-            batches = feed(self.job, phase, self.state.weights, progress.step, self.check_stop)
-            stack.enter_context(closing(batches))
-            step = phase.step.lower(self.job.batch).compile()
-            sizes: Any = step.memory_analysis()
-            self.wait_for_scratch = stack.enter_context(
+            batches = stack.enter_context(closing(inputs.start(progress.step)))
+            step = self.stops.result(program)
+            if self.validator.compiling:  # or it would take cores from the first steps
+                self.stops.result(self.validator.compiling)
+            sizes = step.memory_analysis()
+            self.between_dispatches = stack.enter_context(
                 scratch_kept(sizes.temp_size_in_bytes, sizes.output_size_in_bytes)
             )
             while progress.step < end:
-                until = next(n for n in range(progress.step + 1, end + 1) if n == end or any(self.due(phase, n)))
-                if self.tracing:
-                    self.advance(phase, step, batches, min(until - 1, progress.step + 2))  # to warm up
+                until = min(self.next_event(stage), end)
+                if self.tracing and self.advance(stage, step, batches, min(until - 1, progress.step + 2)) != STOP:
                     trace = jax.profiler.trace(self.job.folder, create_perfetto_trace=True)
-                    with trace if self.log else nullcontext():
-                        self.advance(phase, step, batches, min(until, progress.step + 3))
+                    with trace if self.monitor.log else nullcontext():
+                        request = self.advance(stage, step, batches, min(until, progress.step + 3))
                     self.tracing = False
                 else:
-                    self.advance(phase, step, batches, until)
-                self.check_stop()
-                self.between_steps(phase)
+                    request = self.advance(stage, step, batches, until)
+                self.stops.check()
+                self.between_steps(stage, save=request == SAVE)
 
-    def due(self, phase: Phase, step: int) -> tuple[bool, bool, bool]:
-        """Whether this step is followed by a look for a plateau, by an evaluation, and by a checkpoint."""
-        epoch, config = self.job.epoch_steps, self.config
-        # Whole epochs, but not so few steps that saving is most of the work. Steps on cached features are tiny.
-        usual = self.job.steps if phase.step.cached else epoch * math.ceil(100 / epoch)
+    def due(self, stage: PlannedStage, after: int) -> tuple[int, int, int]:
+        """The first steps after this one to be followed by a look for a plateau, an evaluation and a checkpoint."""
+        job, end, epoch = self.job, stage.steps.stop, self.job.epoch_steps
 
-        def at(chosen: int | None, default: int) -> bool:
-            """An epoch's steps are rounded, so the last multiple of a default may fall just short of the end."""
-            periodic = step % chosen == 0 if chosen else step % default == 0 and phase.end - step > default // 10
-            return periodic or step == phase.end
+        def following(every: int, origin: int = 0) -> int:
+            return after + every - (after - origin) % every
 
-        plateau = phase.schedule.kind == "plateau" and (step - phase.start) % epoch == 0
-        return plateau, plateau or at(config.eval_every, usual), at(config.checkpoint_every, min(usual, 2000))
+        scored = len(self.validator.splits.get(self.validator.watched or "", ()))
+        usual = epoch * math.ceil(max(EVALUATION_STEPS, EVALUATION_RATIO * scored / job.batch) / epoch)
+        evaluation = following(job.config.eval_every or usual)
+        # Steps on cached features are tiny. And an epoch's steps are rounded, so one may end just short of the run.
+        if not job.config.eval_every and (stage.step.cached or end - evaluation <= usual // 10):
+            evaluation = end
+        plateau = following(epoch, stage.span.start) if stage.watches_plateaus else end + 1
+        return plateau, min(evaluation, plateau, end), min(following(job.config.checkpoint_every or end), end)
 
-    def advance(self, phase: Phase, step: Callable[..., tuple[State, Metrics]], batches: Batches, until: int) -> None:
-        """Steps up to `until`, or until a process has had a signal. They learn of it through the step, all at once."""
-        progress, flags = self.progress, [stop_flag(self.job.model, value) for value in (False, True)]
-        running: deque[tuple[int, Metrics, float, float]] = deque()
+    def next_event(self, stage: PlannedStage) -> int:
+        return min(self.due(stage, self.progress.step))
+
+    def advance(self, stage: PlannedStage, step: Compiled, batches: Batches, until: int) -> int:
+        """Steps up to `until`, or until a process asks for something else, which is returned.
+
+        The host only dispatches. It looks at a tally now and then, and on an accelerator one look late.
+        """
+        progress, stops, ahead, log_every = self.progress, self.stops, runs_ahead(), self.job.config.log_every
+        blank = jax.tree.map(lambda x: everywhere(self.job.sharded, x), stage.step.blank_tally())
+        tally, unseen, looks, request, rate = blank, Window(), deque[Look](), NOTHING, 0.0
+        controls = self.controls()
         self.clock = time.perf_counter()
-        while progress.step < until:
-            start = time.perf_counter()
-            inputs, labels = next(batches)
-            waited = 0.0 if phase.step.cached else time.perf_counter() - start  # features are on the device
-            done, length = progress.step - phase.start, phase.end - phase.start
-            rate = phase.peak_rate * rate_factor(phase.schedule, done, length, progress.plateau.cuts)
-            controls = Controls(np.uint32(self.config.seed), np.int32(progress.step), np.float32(rate))
-            self.state, metrics = step(self.state, inputs, labels, controls, flags[bool(self.signal)])
-            progress.step += 1
-            running.append((progress.step, metrics, rate, waited))
-            if len(running) > runs_ahead() and self.observe(*running.popleft(), until):
-                break
-            self.wait_for_scratch()
-        for late in running:
-            self.observe(*late, progress.step)
+        try:
+            while progress.step < until and not request and not (stops.alone and stops.number):
+                if not (coming := next(batches)).done():
+                    unseen.waited += _idle_seconds(coming, progress.state.step)
+                if coming.exception():
+                    with stops.saving_first():
+                        coming.result()
+                rate, control = next(controls)
+                progress.state, tally = step(progress.state, tally, coming.result(), control)
+                progress.step += 1
+                unseen.steps += 1
+                if not ahead:
+                    tally.loss.block_until_ready()
+                    self.between_dispatches()
+                if progress.step % self.look_every == 0 or progress.step % log_every == 0:
+                    looks.append((progress.step, tally, unseen, rate))
+                    tally, unseen = blank, Window()
+                    request = self.look(stage, *looks.popleft()) if len(looks) > ahead else NOTHING
+        except Stopped:
+            request = STOP
+        for late in [*looks, *[(progress.step, tally, unseen, rate)] * bool(unseen.steps)]:
+            request = max(request, self.look(stage, *late))
+        if request != SAVE or progress.step == until:  # the clock must not decide which rows there are
+            self.monitor.end_row()
+        return request
 
-    def observe(self, step: int, metrics: Metrics, rate: float, waited: float, until: int) -> bool:
-        """Take note of a step, and say whether to stop. The last before a pause always gets a row."""
-        loss, error, alive, stop = jax.device_get(metrics)
-        if not loss < DIVERGED * math.log(self.job.record.network.classes):
-            advice = "Its checkpoints are kept. Choose another --out, and lower" if self.saved else "Lower"
-            raise UserError(f"The loss is {loss:.4g} at step {step}: the run has diverged. {advice} --learning-rate.")
-        now = time.perf_counter()
-        latest, self.clock = Window(1, float(loss), float(error), now - self.clock, waited, alive), now
-        self.progress.seconds += latest.seconds
-        self.window += latest
-        if self.job.data:
-            self.health.observe(step, latest)
-        window, speed = self.window, self.job.batch * self.window.steps / self.window.seconds
-        status = f"loss {window.loss / window.steps:.4f}, {speed:,.0f} images/s, input wait {window.input_wait:.0%}"
-        self.show(1, f"step {step:,}/{self.job.steps:,}: {status}")
-        if stop or step == until or step % self.config.log_every == 0:
-            row = {"loss": window.loss / window.steps, "error": window.error / window.steps, "dead": window.dead}
-            row |= {"images_per_second": speed, "input_wait": window.input_wait, "seconds": self.progress.seconds}
-            self.write(step, row | {"learning_rate": rate})
-            if not console.is_terminal:
-                left = (self.job.steps - step) * self.job.batch / speed
-                note(f"step {step:,}/{self.job.steps:,}: {status}, {timedelta(seconds=round(left))} left")
-            self.window = Window()
-        return bool(stop)
+    def controls(self) -> Iterator[tuple[float, Controls]]:
+        """Each step's learning rate and controls, from the next step on."""
+        job, sharded, progress = self.job, self.job.sharded, self.progress
+        seed, each = everywhere(sharded, np.uint32(job.config.seed)), progress.stages[0].step.each
+        requests = [
+            jax.make_array_from_callback((sharded.mesh.size,), each, lambda _, value=value: np.int32([value]))  # type: ignore[misc]
+            for value in (NOTHING, SAVE, STOP)
+        ]
+        by_clock = jax.process_index() == 0 and not job.config.checkpoint_every
+        while True:
+            rates = progress.rates()
+            choices = [Controls(seed, table, request) for table in [everywhere(sharded, rates)] for request in requests]
+            for rate in rates[progress.step % RATES :].tolist():
+                overdue = by_clock and time.monotonic() > self.save_at
+                yield rate, choices[STOP if self.stops.number else SAVE if overdue else NOTHING]
 
-    def between_steps(self, phase: Phase) -> None:
-        progress, split = self.progress, self.validator.watched
-        plateau, evaluate, save = self.due(phase, progress.step)
-        if evaluate and split and progress.evaluated < progress.step > phase.start:
-            scores = self.score(split)
-            self.write(
-                progress.step, {"split": split, "top1": scores.top1, "top5": scores.top5, "eval_loss": scores.loss}
+    def look(self, stage: PlannedStage, step: int, tally: Tally, times: Window, rate: float) -> int:
+        """Takes note of the steps up to `step`, and returns what they were asked."""
+        tally, progress = jax.tree.map(np.asarray, tally), self.progress
+        if tally.diverged:
+            advice = "Its checkpoints are kept. Choose another --out, and lower" if progress.saved else "Lower"
+            loss = f"{tally.diverged_loss:.4g} at step {tally.diverged}"
+            raise UserError(f"The loss is {loss}: the run has diverged. {advice} --learning-rate.")
+        started, self.clock = self.clock, time.perf_counter()
+        sums = {"loss": float(tally.loss), "error": float(tally.error), "seconds": self.clock - started}
+        progress.seconds += sums["seconds"]
+        latest = {"seconds": progress.seconds} | ({} if stage.schedule is None else {"learning_rate": rate})
+        self.monitor.observe(step, progress.stage, replace(times, alive=tally.alive, **sums), **latest)
+        return int(tally.request)
+
+    def between_steps(self, stage: PlannedStage, save: bool = False) -> None:
+        progress, step, split = self.progress, self.progress.step, self.validator.watched
+        plateau, evaluate, checkpoint = (due == step for due in self.due(stage, step - 1))
+        if evaluate and split and progress.evaluated < step > stage.steps.start:
+            with self.stops.saving_first():
+                scores = self.scores[step] = self.validator(progress.weights, split)
+            self.monitor.write(
+                step, {"split": split, "top1": scores.top1, "top5": scores.top5, "eval_loss": scores.loss}
             )
-            note(f"step {progress.step:,}: {split} {scores}")
-            progress.evaluated = progress.step
-            if split == "val" and plateau:  # test images are only ever reported on
-                progress.plateau = progress.plateau.after(scores.loss, phase.schedule)
-            if split == "val" and scores.top1 >= progress.best_top1:
-                progress.best_step, progress.best_top1, save = progress.step, scores.top1, True
-        if save:
+            note(f"step {step:,}: {split} {scores}")
+            progress.evaluated = step
+            if split == "val":  # test images are only ever reported on
+                progress.plateau = progress.plateau.after(scores.loss, stage.schedule) if plateau else progress.plateau
+                progress.consider(scores, last=step == self.job.steps)
+        if save or checkpoint:
             self.save()
 
-    def score(self, split: str) -> Scores:
-        """Of the weights as they are now, computed once."""
-        if (key := (self.progress.step, split)) not in self.scores:
-            self.scores[key] = self.validator(self.state.average or self.state.weights, split)
-        return self.scores[key]
-
-    def write(self, step: int, row: dict[str, Any]) -> None:
-        if self.log:
-            self.log.write({"step": step, "epoch": step * self.job.batch / self.job.record.examples} | row)
-
     def save(self) -> None:
-        if self.progress.step == self.saved:
-            return
-        if self.log:
-            self.log.sync()
-            self.progress.rows = self.log.rows
-        self.checkpoints.save(self.progress.step, self.state._asdict(), asdict(self.progress))
-        self.saved = self.progress.step
+        self.progress.save(self.monitor.log)
+        self.save_at = time.monotonic() + CHECKPOINT_SECONDS
 
-    def check_stop(self) -> None:
-        if number := max(everyones(self.signal)):
-            raise Stopped(number)
+    def score(self, weights: Weights, step: int, split: str) -> Scores:
+        """Of the weights that the run had at `step`."""
+        known = self.scores.get(step) if split == self.validator.watched else None
+        return known or self.validator(weights, split)
+
+
+def _idle_seconds(coming: Future[Any], running: jax.Array) -> float:
+    """Waits for a batch. Only the time after the device has run out of steps counts."""
+    while not (coming.done() or running.is_ready()):
+        wait([coming], 0.0002)
+    start = time.perf_counter()
+    wait([coming])
+    return time.perf_counter() - start

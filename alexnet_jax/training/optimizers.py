@@ -1,5 +1,6 @@
-"""Update rules, from optax's parts. The learning rate is an argument of the step, so plateaus live on the host."""
+"""The config's optimizers, from optax's parts."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,40 +8,44 @@ import jax
 import optax
 
 from alexnet_jax.config import Optimizer
+from alexnet_jax.config.schema import is_transformation
+from alexnet_jax.model.layers import Conv, Network
 from alexnet_jax.model.trained import Tree
 
+type Rule = Callable[[Any], optax.GradientTransformation]  # from the step's learning rate
 LARS_TRUST = 1e-3
 
 
-def update_rule(config: Optimizer, rate: jax.Array | float) -> optax.GradientTransformation:
-    """The structure of its state does not depend on `rate`."""
+def make_rule(optimizer: Any, network: Network) -> Rule:
+    """From a config's optimizer, an optax optimizer, or a function such as `optax.lion` that makes one."""
+    if isinstance(optimizer, Optimizer):
+        return partial(_built_in, optimizer, network)
+    return (lambda _: optimizer) if is_transformation(optimizer) else optimizer
 
-    def kernels(params: Tree) -> Any:
-        return jax.tree.map(lambda p: p.ndim > 1, params)
 
-    def scaled(update: jax.Array, _: jax.Array) -> jax.Array:
-        return update * (-rate * {1: config.bias_rate, 2: 1.0, 4: config.trunk_rate}[update.ndim])
+def _built_in(config: Optimizer, network: Network, rate: Any) -> optax.GradientTransformation:
+    convolutions = {node.name for node in network.nodes if isinstance(node.layer, Conv)}
 
-    def decayed(update: jax.Array, param: jax.Array) -> jax.Array:
-        return update + config.weight_decay * {1: config.decay_biases, 2: 1, 4: config.trunk_decay}[param.ndim] * param
+    def group(path: Any, _: Any) -> str:
+        return "biases" if path[-1].key != "kernel" else "filters" if path[0].key in convolutions else "matrices"
 
-    step = optax.stateless_with_tree_map(scaled)  # type: ignore[arg-type]
-    decay = optax.stateless_with_tree_map(decayed)  # type: ignore[arg-type]
+    def groups(params: Tree) -> Any:
+        return jax.tree.map_with_path(group, params)
+
+    multiples = {  # of the learning rate and of the weight decay
+        "filters": (config.trunk_rate, config.trunk_decay),
+        "matrices": (1.0, 1.0),
+        "biases": (config.bias_rate, float(config.decay_biases)),
+    }
+    rules = {name: _chain(config, name, rate * a, config.weight_decay * b) for name, (a, b) in multiples.items()}
+    return optax.partition(rules, groups)  # type: ignore[arg-type]
+
+
+def _chain(config: Optimizer, group: str, rate: Any, weight_decay: float) -> optax.GradientTransformation:
+    step, decay = optax.scale_by_learning_rate(rate), optax.add_decayed_weights(weight_decay)
     momentum = optax.trace(config.momentum, nesterov=config.name in ("nesterov", "muon"))
-    adam = optax.scale_by_adam(b1=config.momentum)
-    match config.name:
-        case "sgd" | "nesterov":
-            return optax.chain(decay, momentum, step)
-        case "paper":  # v ← 0.9 v − rate × (g + decay × w): a cut in the rate takes effect gradually
-            return optax.chain(decay, step, momentum)
-        case "lars":
-            trust = optax.masked(optax.scale_by_trust_ratio(trust_coefficient=LARS_TRUST), kernels)
-            return optax.chain(decay, trust, step, momentum)
-        case "adam":
-            return optax.chain(decay, adam, step)
-        case "adamw":
-            return optax.chain(adam, decay, step)
-        case "muon":  # not for dense kernels: orthogonalising a sharded matrix would gather it
+    match config.name, group:
+        case "muon", "filters":  # not for dense kernels: orthogonalising a sharded matrix would gather it
             filters = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
             muon = optax.contrib.scale_by_muon(
                 ns_steps=3,
@@ -48,11 +53,23 @@ def update_rule(config: Optimizer, rate: jax.Array | float) -> optax.GradientTra
                 preconditioning="schatten",
                 weight_dimension_numbers=lambda params: jax.tree.map(lambda _: filters, params),
             )
-            rules = {"filters": optax.chain(muon, decay), "rest": optax.chain(decay, momentum)}
-            labels = partial(jax.tree.map, lambda p: "filters" if p.ndim == 4 else "rest")
-            return optax.chain(optax.partition(rules, labels), step)
+            return optax.chain(muon, decay, step)
+        case "lars", "filters" | "matrices":
+            return optax.chain(decay, optax.scale_by_trust_ratio(trust_coefficient=LARS_TRUST), step, momentum)
+        case "paper" | "lars", _:  # v ← 0.9 v − rate × (g + decay × w): a cut in the rate takes effect gradually
+            return optax.chain(decay, step, momentum)
+        case "adam", _:
+            return optax.chain(decay, optax.scale_by_adam(b1=config.momentum), step)
+        case "adamw", _:
+            return optax.chain(optax.scale_by_adam(b1=config.momentum), decay, step)
+    return optax.chain(decay, momentum, step)
 
 
-def batch_scaling(config: Optimizer, ratio: float) -> float:
-    """What a batch `ratio` times the reference multiplies the rate by. Rules that normalise take the root."""
-    return ratio**0.5 if config.name in ("adam", "adamw", "muon") else ratio
+def batch_scaling(optimizer: Any, ratio: float) -> float:
+    """What a batch `ratio` times the reference multiplies the rate by: the root for rules that normalise.
+
+    A user's optimizer keeps the rate that it was given.
+    """
+    if not isinstance(optimizer, Optimizer):
+        return 1.0
+    return ratio**0.5 if optimizer.name in ("adam", "adamw", "muon") else ratio

@@ -1,7 +1,9 @@
-"""The learning rate as a share of its peak, worked out on the host."""
+"""The config's schedules, as optax's. Each gives the learning rate as a share of its peak."""
 
 import math
 from dataclasses import dataclass
+
+import optax
 
 from alexnet_jax.config import Schedule
 
@@ -22,20 +24,20 @@ class Plateau:
         return Plateau(self.best, 0, self.cuts + 1)
 
 
-def rate_factor(schedule: Schedule, step: int, steps: int, plateau_cuts: int = 0) -> float:
-    """For the update that takes a stage of `steps` from `step` to `step + 1`."""
-    warmup = round(schedule.warmup * steps)
-    if step < warmup:
-        return (step + 1) / warmup
-    done = (step - warmup) / max(steps - warmup, 1)
-    match schedule.kind:
-        case "constant":
-            return 1.0
+def make_schedule(config: Schedule, steps: int, plateau_cuts: int = 0) -> optax.Schedule:
+    """For a stage of `steps`. Warm-up gives (step + 1) / its length, so that the first update is not empty."""
+    warmup = round(config.warmup * steps)
+    rest = max(steps - warmup, 1)
+    match config.kind:
+        case "constant" | "plateau":
+            decay = optax.constant_schedule(config.factor**plateau_cuts)
         case "cosine":
-            return (1 + math.cos(math.pi * done)) / 2
+            decay = optax.cosine_decay_schedule(1.0, rest)
         case "linear":
-            return 1 - done
+            decay = optax.linear_schedule(1.0, 0.0, rest)
         case "steps":
-            return schedule.factor ** sum(step >= round(share * steps) for share in schedule.milestones)
-        case "plateau":
-            return schedule.factor**plateau_cuts
+            cuts = [max(round(share * steps) - warmup, 0) for share in config.milestones]
+            decay = optax.piecewise_constant_schedule(1.0, {at: math.pow(config.factor, cuts.count(at)) for at in cuts})
+    if warmup < 2:
+        return optax.join_schedules([optax.constant_schedule(1.0), decay], [warmup])
+    return optax.join_schedules([optax.linear_schedule(1 / warmup, 1.0, warmup - 1), decay], [warmup])

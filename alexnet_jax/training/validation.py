@@ -1,49 +1,66 @@
 """Scoring weights where they are, on the training mesh."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
 
 import jax
 import numpy as np
-from jax import P
 
-from alexnet_jax.data.loader import evaluation_batches
-from alexnet_jax.inference.scores import Scores, averaged_over_crops, score
+from alexnet_jax.feed.place import choose_views_place
+from alexnet_jax.feed.views import Views
+from alexnet_jax.inference.forward import Forward
+from alexnet_jax.inference.scores import Scores, score_batches
 from alexnet_jax.model.trained import Weights
-from alexnet_jax.ops.backend import compiler_options, paced
-from alexnet_jax.training.feed import own_rows, place
 from alexnet_jax.training.job import Job
-from alexnet_jax.training.step import Step
+from alexnet_jax.training.signals import Stops, compiling
+
+CPU_BATCH = 128  # on each device: a larger one is no quicker there
+CHECK_EVERY = 8  # batches, between asking whether any process must stop
 
 
 class Validator:
-    def __init__(self, job: Job, check_stop: Callable[[], None]) -> None:
-        self.job, self.check_stop = job, check_stop
+    def __init__(self, job: Job, stops: Stops) -> None:
+        self.job, self.stops = job, stops
         self.splits = {name: split for name, split in (job.data.splits if job.data else {}).items() if name != "train"}
         self.watched = next((name for name in ("val", "test") if name in self.splits), None)
-        model = job.model
-        prepare = Step(model, job.record.preprocessing, precision=job.precision).prepare
+        self.forward = Forward(job.sharded, job.record.preprocessing, job.precision, job.config.deterministic)
+        self.sharding, devices = job.sharded.on(job.sharded.batch), job.sharded.mesh.size
+        fits = 4 * job.batch // (devices * job.config.accumulate)  # inference keeps nothing for a backward pass
+        most = CPU_BATCH if jax.default_backend() == "cpu" else 8 * CPU_BATCH
+        self.batch = devices * min(most, fits, math.ceil(max(map(len, self.splits.values()), default=1) / devices))
+        self.views: dict[str, Views] = {}
+        self.compiling: Future[Any] | None = None
 
-        def logits(weights: Weights, crops: jax.Array) -> jax.Array:
-            return model.apply(weights, prepare(crops, None))[0]
-
-        self.logits = jax.jit(
-            logits, out_shardings=model.on(P()), compiler_options=compiler_options(job.config.deterministic)
-        )
+    def compile(self, weights: Weights) -> None:
+        """Starts on it, in the background."""
+        if self.splits and not self.compiling:
+            side = self.job.record.preprocessing.resize
+            views = jax.ShapeDtypeStruct((self.batch, side, side, 3), np.uint8, sharding=self.sharding)
+            self.compiling = compiling(self.forward.trace(weights, views))
 
     def __call__(self, weights: Weights, name: str, ten_crop: bool = False) -> Scores:
-        job, split, devices = self.job, self.splits[name], self.job.model.mesh.size
-        fits = 4 * job.batch // (devices * job.config.accumulate)  # inference keeps nothing for a backward pass
-        batch = devices * min(128, fits, math.ceil(max(map(len, self.splits.values())) / devices))
-        rows = own_rows(job.model, batch)
+        config, record, split = self.job.config, self.job.record, self.splits[name]
+        self.compile(weights)
+        assert self.compiling
+        self.stops.result(self.compiling)
+        if name not in self.views:
+            wish = config.input.place if name == self.watched else "host"  # the other split is scored once
+            place = choose_views_place(wish, split, self.sharding, reserved_bytes=self.job.plan.cost.reserved_bytes)
+            self.views[name] = Views(split, self.sharding, batch=self.batch, place=place, workers=config.workers)
 
-        def views() -> Iterator[np.ndarray]:
-            for views, _ in evaluation_batches(split, batch_size=batch, rows=rows, workers=job.config.workers):
-                self.check_stop()
-                yield views
+        def batches() -> Iterator[tuple[jax.Array, jax.Array]]:
+            for number, batch in enumerate(self.views[name]):
+                if self.stops.alone or number % CHECK_EVERY == 0:
+                    self.stops.check()
+                yield batch
 
-        def logits(crops: np.ndarray) -> jax.Array:
-            return paced(self.logits(weights, place(job.model, crops, batch)))
+        options: dict[str, Any] = {"ten_crop": ten_crop, "unreadable": len(split.skipped)}
+        return score_batches(
+            self.forward, weights, batches(), network=record.network, classes=record.classes, **options
+        )
 
-        chances = averaged_over_crops(logits, job.record.network, views(), ten_crop)[: len(split)]
-        return score(chances, split.labels, job.record.classes, len(split.skipped))
+    def close(self) -> None:
+        for views in self.views.values():
+            views.close()

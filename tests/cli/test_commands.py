@@ -6,13 +6,13 @@ import sys
 import pytest
 
 from alexnet_jax.cli.main import COMMANDS, run
-from tests import tiny
+from tests import smooth, tiny
 
 
 def test_eval_predict_export_and_report_of_a_moved_run(alexnet, finished_run, photos, tmp_path):
     run_folder, exported = shutil.copytree(finished_run, tmp_path / "moved"), tmp_path / "model.safetensors"
     scores = alexnet("eval", run_folder, "--data", photos, "--ten-crop", "--json")
-    assert (scores["top1"], scores["top5"], scores["count"], scores["unreadable"]) == (1, 1, 15, 0)
+    assert (scores["top1"], scores["count"], scores["unreadable"]) == (1, 15, 0)
     alexnet("export", run_folder, exported)
     assert "exists" in alexnet("export", run_folder, exported, status=1)
     (tmp_path / "empty.jpg").touch()
@@ -34,7 +34,7 @@ def test_the_suggested_eval_scores_only_held_out_images(alexnet, photos, tmp_pat
     said = alexnet("train", "--config", tiny.__file__, "--data", photos / "train", "--out", tmp_path, "--steps", 2)
     suggested = shlex.split(next(line for line in said.splitlines() if " eval " in line))
     assert alexnet(*suggested[1:], "--json")["count"] == 3
-    assert "trained on 33 of these" in alexnet("eval", tmp_path, "--data", photos / "train")
+    assert "Left out 33 images" in alexnet("eval", tmp_path, "--data", photos / "train")
 
 
 def test_plan_needs_neither_data_nor_devices(alexnet):
@@ -49,10 +49,32 @@ def test_plan_needs_neither_data_nor_devices(alexnet):
     assert slow["predicted_seconds"] > 10 * fast["predicted_seconds"]
 
 
+def test_plan_says_whether_the_images_fit_and_what_streaming_allows(alexnet):
+    eight, one = (alexnet("plan", "--config", "imagenet_fast", "--devices", n, "--json")[0] for n in (8, 1))
+    assert (eight["input_place"], one["input_place"]) == ("device", "host")
+    assert eight["resident_bytes_per_device"] == pytest.approx(42e9, rel=0.05)
+    assert one["streamed_images_per_second"]["jpeg"] == pytest.approx(20_000, rel=0.05)
+    assert "do not fit" in alexnet("plan", "--config", "imagenet_fast", "--devices", 1)
+
+
+def test_plan_compares_a_users_layout_with_the_others_by_its_own_bytes(alexnet, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from alexnet_jax.config import Config, Mesh\nfrom alexnet_jax.parallel.layouts import ByRow\n"
+        "class Mine(ByRow): pass\ndef get_config(): return Config(batch_size=1024, mesh=Mesh(Mine, model=8))"
+    )
+    plans = {
+        (p["layout"], p["model"]): p
+        for p in alexnet("plan", "--config", tmp_path / "mine.py", "--devices", 8, "--json")
+    }
+    assert [key for key, plan in plans.items() if plan["pinned"]] == [("Mine", 8)]
+    mine, row, column = (plans[name, 8]["bytes_sent_per_device"] for name in ("Mine", "row", "column"))
+    assert mine == pytest.approx(row, rel=0.01) and mine < 0.8 * column
+
+
 @pytest.mark.slow
 def test_plan_measures(alexnet):
-    flags = "--config", tiny.__file__, "--devices", 2, "--fake-devices", 2, "--mesh.layout", "row", "--measure"
-    assert "measured" in alexnet("plan", *flags)
+    flags = "--config", smooth.__file__, "--devices", 2, "--fake-devices", 2, "--measure"
+    assert alexnet("plan", *flags).count("measured") == 5
 
 
 @pytest.mark.slow
@@ -85,6 +107,15 @@ def test_a_users_study_shares_and_resumes_its_runs(alexnet, photos, tmp_path):
         ("--config quickstart --stages.0.first-layer conv9", "one of: head, conv1"),
         ("--config quickstart --input.resize 8 --input.crop resized", "--input.resize 8 is less than"),
         ("--config quickstart --init missing.pth", "missing.pth"),
+        ("--config quickstart --schedule.kind steps", "would never cut the rate. Add --schedule.milestones"),
+        (
+            "--config quickstart --schedule.kind constant --schedule.milestones 0.5",
+            "--schedule.milestones would have no",
+        ),
+        ("--config finetune --data shapes --input.normalize mean", "--init brings its own preprocessing"),
+        ("--config quickstart --steps 5 --epochs 2", "--epochs would have no effect"),
+        ("--config quickstart --model.filters 8 8", "2 numbers, for 5 convolutions"),
+        ("--config quickstart --stages.0.image-size 16", "Add --model.average-to 4"),
         ("--config imagenet_8gpu", "needs --data"),
         ("--config imagenet_8gpu --data synthetic --fake-devices 2", "needs 8 devices"),
     ],

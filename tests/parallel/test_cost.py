@@ -10,7 +10,7 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.parallel.cost import HARDWARE, predict
 from alexnet_jax.parallel.planner import rank
-from tests.steps import make_step, narrow
+from tests.steps import make_step, narrow, trace
 
 H100 = HARDWARE["h100-nvlink"]
 WIDTHS = {"f32": 4, "s32": 4, "u32": 4, "bf16": 2, "pred": 1, "i1": 1, "u8": 1}
@@ -61,20 +61,31 @@ def group_size(attributes):
 )
 def test_planned_bytes_are_the_compiled_steps_and_nothing_big_is_gathered(variant, layout, mesh, precision):
     network, batch = build_network(Model(variant), 1000), 1024
-    step = make_step(network, layout, *mesh, wire=precision, precision=precision)
-    lowered = step.lower(batch)
+    step = make_step(network, layout, *mesh, precision=precision)
+    lowered = trace(step, batch).lower()
     # The CPU's compiler widens bfloat16 collectives, so those are counted before it has seen them.
     found = list(collectives(lowered.compile().as_text() if precision == "float32" else lowered.as_text("hlo"), 8))
-    planned = predict(network, step.model.layout, batch, precision, H100).bytes_sent_per_device
+    planned = predict(network, step.sharded.layout, batch, precision, H100).bytes_sent_per_device
     assert planned == pytest.approx(sum(sent for *_, sent in found), rel=0.02)
+    unknown = type("Unknown", (type(step.sharded.layout),), {})(*mesh, precision)  # a user's is read from its program
+    assert predict(network, unknown, batch, precision, H100).bytes_sent_per_device == pytest.approx(planned, rel=0.02)
     gathered = [shape for operation, shapes, _ in found if operation == "all-gather" for shape in shapes]
     assert not any(shape[-1] == 3 or shape in [(9216, 4096), (4096, 4096), (4096, 1000)] for shape in gathered)
 
 
 def test_each_device_does_an_eighth_of_the_grouped_trunks_work():
     network = narrow("paper", classes=10, units=8)
-    one, eight = (make_step(network, "row", 1, k).lower(64).compile().cost_analysis()["flops"] for k in (1, 8))
+    steps = (make_step(network, "row", 1, k, precision="float32") for k in (1, 8))
+    one, eight = (trace(step, 64).lower().compile().cost_analysis()["flops"] for step in steps)
     assert eight == pytest.approx(one / 8, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "variant, batch, timed", [("torchvision", 1024, 101_800), ("owt", 1024, 76_000), ("torchvision", 128, 57_600)]
+)
+def test_one_h100_is_predicted_as_it_was_timed(variant, batch, timed):
+    (plan,) = rank(build_network(Model(variant), 1000), Mesh(), 1, batch, "bfloat16", H100)
+    assert batch / plan.cost.predicted_seconds == pytest.approx(timed, rel=0.05)
 
 
 @pytest.mark.parametrize("precision, megabytes", [("float32", 95), ("bfloat16", 60)])

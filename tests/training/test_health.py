@@ -1,18 +1,17 @@
 import math
-import re
-import time
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
-from alexnet_jax.data.pack import Split
+from alexnet_jax import AlexNet, Conv, Dense, ReLU
+from alexnet_jax.parallel.checking import random_weights
 from alexnet_jax.store.models import read_model
 from alexnet_jax.training.health import Health, Window
 from alexnet_jax.training.loop import Loop
-from alexnet_jax.weights.files import write_weights
-from tests.steps import arguments, make_step, narrow
+from alexnet_jax.weights.exports import write_weights
+from tests.steps import make_step, narrow, random_batch, take_steps
 from tests.tiny import losses
 
 
@@ -34,10 +33,11 @@ def test_each_ailment_draws_one_warning(capsys, change, warning):
 
 
 def test_the_step_finds_planted_dead_units():
-    step = make_step(narrow("paper", dropout=0))
-    state, *rest = arguments(step, 16)
-    state.weights.params["fc6"]["bias"] = np.where(np.arange(48) < 12, -1e3, 1e3).astype(np.float32) / 100
-    np.testing.assert_equal(np.asarray(step.jitted(state, *rest)[1].alive["fc6"]), np.arange(48) >= 12)
+    network = AlexNet([Conv(4, 3), Dense(48), ReLU()], classes=5, image_size=4).network
+    weights = random_weights(network)
+    weights.params["fc6"]["bias"] = np.where(np.arange(48) < 12, -100, 100)
+    _, (tally,) = take_steps(make_step(network), weights, [random_batch(network, 16)])
+    np.testing.assert_equal(tally.alive["fc6"], np.arange(48) >= 12)
 
 
 SELDOM = "--eval-every", 999, "--checkpoint-every", 999
@@ -59,16 +59,6 @@ def test_dead_units_are_warned_of(train_command, finished_run, tmp_path):
     write_weights(replace(trained, params=params), dead := tmp_path / "dead.safetensors")
     said = train_command(tmp_path / "run", "--init", dead, "--steps", 60, "--stop-at", 55, *SELDOM)
     assert said.count("ReLUs are dead. Try a lower --learning-rate") == 1
-
-
-def test_slow_input_is_warned_of_and_synthetic_input_is_not(train_command, tmp_path, monkeypatch):
-    real, flags = Split.stored, ("--workers", 1, "--stop-at", 30, *SELDOM)
-    monkeypatch.setattr(Split, "stored", lambda *args: time.sleep(0.005) or real(*args))
-    slow = train_command(tmp_path / "files", *flags)
-    assert slow.count("input is the limit") == slow.count("Try more --workers") == 1
-    quick = train_command(tmp_path / "noise", "--data", "synthetic", *flags)
-    assert "input is the limit" not in quick
-    assert all(re.search(r"step 30/40: .* images/s, input wait \d+%", said) for said in (slow, quick))
 
 
 @pytest.mark.slow

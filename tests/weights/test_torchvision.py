@@ -12,12 +12,12 @@ from safetensors.numpy import load_file, save_file
 
 import alexnet_jax
 from alexnet_jax.config import TORCHVISION_PREPROCESSING, Augment, Model, Optimizer
+from alexnet_jax.model.trained import Weights
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.ops.kernels import CPU
-from alexnet_jax.training.step import Controls, Weights
 from alexnet_jax.weights.exports import write_weights
 from alexnet_jax.weights.files import read_weights
-from tests.steps import activations, forward, make_step
+from tests.steps import activations, forward, make_step, take_steps
 from tests.weights import examples
 from tests.weights.tables import snippet, write_pictures
 
@@ -81,13 +81,10 @@ def test_an_export_has_torchvisions_tensors_and_reads_back(folder, imported):
 def test_ten_sgd_steps_give_the_pinned_losses(imported, layout, devices):
     optimizer = Optimizer("sgd", examples.MOMENTUM, examples.DECAY, decay_biases=True)
     network = build_network(Model("torchvision", dropout=0.0), 7)
-    step = make_step(network, layout, model=devices, backend=CPU, optimizer=optimizer)
+    step = make_step(network, layout, model=devices, kernels=CPU, optimizer=optimizer, precision="float32")
     step = dataclasses.replace(step, preprocessing=TORCHVISION_PREPROCESSING, augmentation=Augment(flip=False))
-    state, losses = jax.tree.map(np.array, step.begin(Weights(imported.params, {}))), []
-    for i, (images, labels) in enumerate(examples.batches()):
-        controls = Controls(np.uint32(0), np.int32(i), np.float32(examples.RATE))
-        state, metrics = step.jitted(state, images, labels.astype(np.int32), controls, np.zeros(devices, bool))
-        losses.append(float(metrics.loss))
+    batches = [{"image": images, "label": labels.astype(np.int32)} for images, labels in examples.batches()]
+    losses = [tally.loss for tally in take_steps(step, Weights(imported.params, {}), batches, examples.RATE)[1]]
     np.testing.assert_allclose(losses, LOSSES, rtol=0, atol=1e-3)
 
 

@@ -1,17 +1,16 @@
-"""The tuned operations against lax, in value and gradient."""
+"""Each set of kernels against plain lax, in value and gradient."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 from alexnet_jax.model.variants import LRNS
-from alexnet_jax.ops.backend import Backend
-from alexnet_jax.ops.convolution import convolve
 from alexnet_jax.ops.dropout import dropout
-from alexnet_jax.ops.lrn import lrn
-from alexnet_jax.ops.pooling import average_to, max_pool
+from alexnet_jax.ops.kernels import CPU, GPU, REFERENCE
+from alexnet_jax.ops.pooling import average_to
+
+TUNED = pytest.mark.parametrize("kernels", [CPU, GPU], ids=["cpu", "gpu"])
 
 
 def assert_same_function(ours, oracle, *arguments, tolerance=2e-5):
@@ -50,34 +49,36 @@ VARIANT_SHAPES = [
 ]
 
 
+@TUNED
 @pytest.mark.parametrize("shape", VARIANT_SHAPES + [random_convolution(seed) for seed in range(10)], ids=str)
-def test_convolution_matches_lax(shape):
+def test_convolution(kernels, shape):
     side, size, stride, edges, channels, groups = shape
-    rng, backend = np.random.default_rng(0), Backend.MATRIX
+    if kernels is GPU:  # which hands all but images to the reference
+        channels, groups = 3, 1
+    rng = np.random.default_rng(0)
     x = rng.standard_normal((2, side, side, channels * groups), np.float32)
-    kernel = rng.standard_normal((size, size, channels, 6), np.float32)
     assert_same_function(
-        lambda x, w: backend.leave(convolve(backend.enter(x), w, backend, stride, edges, groups)),
-        lambda x, w: lax.conv_general_dilated(
-            x, w, (stride,) * 2, (edges,) * 2, dimension_numbers=("NHWC", "HWIO", "NHWC"), feature_group_count=groups
-        ),
+        lambda x, w: kernels.leave(kernels.convolve(kernels.enter(x), w, stride, edges, groups)),
+        lambda x, w: REFERENCE.convolve(x, w, stride, edges, groups),
         x,
-        kernel,
+        rng.standard_normal((size, size, channels, 6), np.float32),
     )
 
 
-@pytest.mark.parametrize("backend", Backend)
-@pytest.mark.parametrize(
-    "side, size, stride, padding",
-    [(13, 3, 2, 0), (14, 3, 2, 0), (8, 3, 2, 1), (9, 3, 2, 1), (13, 2, 2, 0), (3, 3, 2, 0), (9, 5, 2, 0)],
-)
-def test_pooling_matches_lax_with_ties(backend, side, size, stride, padding):
-    x = np.random.default_rng(side).integers(-3, 1, (2, side, side, 5)).astype(np.float32)
-    edges = [(0, 0), (0, padding), (0, padding), (0, 0)]
+def random_pooling(seed):
+    rng = np.random.default_rng(seed)
+    size = int(rng.integers(2, 5))
+    return int(rng.integers(size, 15)), size, int(rng.integers(1, 5)), int(rng.integers(size))
+
+
+@TUNED
+@pytest.mark.parametrize("shape", [(13, 3, 2, 0), (8, 3, 2, 1), (3, 3, 2, 0), *map(random_pooling, range(5))], ids=str)
+def test_pooling_with_ties(kernels, shape):
+    side, *window = shape
     assert_same_function(
-        lambda x: backend.leave(max_pool(backend.enter(x), size, stride, padding, backend.rows)),
-        lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, size, size, 1), (1, stride, stride, 1), edges),
-        x,
+        lambda x: kernels.leave(kernels.max_pool(kernels.enter(x), *window, kernels.rows)),
+        lambda x: REFERENCE.max_pool(x, *window, 1),
+        np.random.default_rng(side).integers(-3, 1, (2, side, side, 5)).astype(np.float32),
     )
 
 
@@ -87,27 +88,26 @@ def test_adaptive_average_uses_pytorchs_windows():
 
 
 @pytest.mark.parametrize("convention, expected", [("paper", 23.24), ("convnet", 43.87), ("caffe", 59.46)])
-def test_lrn_conventions(convention, expected):
-    layer = LRNS[convention]
-    assert lrn(jnp.full((1, 1, 1, 9), 100.0), layer.k, layer.scale, 1)[0, 0, 0, 4] == pytest.approx(expected, abs=0.005)
+def test_the_references_lrn_has_the_published_values_and_stops_at_a_towers_edge(convention, expected):
+    layer, x = LRNS[convention], np.full(12, 100.0, np.float32)
+    assert REFERENCE.lrn(x, layer.k, layer.scale, 1)[5] == pytest.approx(expected, abs=0.005)
+    assert REFERENCE.lrn(x, layer.k, layer.scale, 2)[5] == pytest.approx(100 / (layer.k + layer.scale * 3e4) ** 0.75)
 
 
-@pytest.mark.parametrize("towers", [1, 2])
-def test_lrn_matches_a_windowed_sum(towers):
-    def oracle(x):
-        x = x.reshape(-1, 12 // towers)
-        sums = lax.reduce_window(x * x, 0.0, lax.add, (1, 5), (1, 1), "SAME")
-        return (x / (2 + 1e-4 * sums) ** 0.75).reshape(2, 3, 3, 12)
-
-    x = 100 * np.random.default_rng(0).standard_normal((2, 3, 3, 12), np.float32)
-    assert_same_function(lambda x: lrn(x, 2, 1e-4, towers), oracle, x)
+@TUNED
+@pytest.mark.parametrize("seed", range(4))
+def test_lrn(kernels, seed):
+    rng, towers = np.random.default_rng(seed), 1 + seed % 2
+    x = 100 * rng.standard_normal((*rng.integers(1, 5, 3), towers * rng.integers(2, 20)), np.float32)
+    assert_same_function(lambda x: kernels.lrn(x, 2, 1e-4, towers), lambda x: REFERENCE.lrn(x, 2, 1e-4, towers), x)
 
 
-def test_lrn_survives_large_activations_in_bfloat16():
+@TUNED
+def test_lrn_survives_large_activations_in_bfloat16(kernels):
     x = 300 + np.random.default_rng(0).standard_normal((2, 3, 3, 12), np.float32)
     assert_same_function(
-        lambda x: lrn(x.astype(jnp.bfloat16), 2, 1e-4, 1).astype(jnp.float32),
-        lambda x: lrn(x, 2, 1e-4, 1),
+        lambda x: kernels.lrn(x.astype(jnp.bfloat16), 2, 1e-4, 1).astype(jnp.float32),
+        lambda x: REFERENCE.lrn(x, 2, 1e-4, 1),
         x,
         tolerance=0.02,
     )

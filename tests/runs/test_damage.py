@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import alexnet_jax
 from alexnet_jax.inference.results import read_results
-from alexnet_jax.store.checkpoints import Checkpoints
-from alexnet_jax.store.folder import checkpoint_steps, note_if_trained_on, read_record
+from alexnet_jax.store.checkpoints import open_checkpoints
+from alexnet_jax.store.folder import checkpoint_steps, read_record
 from alexnet_jax.store.metrics import read_metrics
 from tests import tiny
 from tests.damage import EDITS, damaged, result_or_one_line, seeded
@@ -41,8 +41,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(alexne
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train_command, finished_run, tmp_path, damage):
     train_command(tmp_path, "--stop-at", 25)
     change, files = {
-        "flip": (lambda content: bytes(byte ^ 1 for byte in content), "weights/**/d/*"),
-        "truncate": (lambda content: content[: len(content) // 2], "weights/**/d/*"),
+        "flip": (lambda content: bytes(byte ^ 1 for byte in content), "weights/params.*/0*"),
+        "truncate": (lambda content: content[: len(content) // 2], "weights/params.*/0*"),
         "note": (lambda content: content[: len(content) // 2], "note/metadata"),
         "digit": (lambda content: content.replace(b'"step": 25', b'"step": 24'), "note/metadata"),
     }[damage]
@@ -54,11 +54,11 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train_command, finishe
     assert len(list(tmp_path.glob("damaged-25-*"))) == 1
 
 
-def test_a_damaged_best_checkpoint_leaves_the_newest_to_use(alexnet, train_command, photos, tmp_path):
+def test_a_damaged_checkpoint_leaves_the_one_before_to_predict_with(alexnet, train_command, photos, tmp_path):
     train_command(tmp_path, "--stop-at", 15)
-    shutil.rmtree(tmp_path / "checkpoints/10/weights")
+    shutil.rmtree(tmp_path / "checkpoints/15/note")
     said = alexnet("predict", tmp_path, photos / "val/red/0.png")
-    assert "Checkpoint 10" in said and all(name in said for name in COLOURS)
+    assert "Checkpoint 15" in said and all(name in said for name in COLOURS)
 
 
 def test_a_pack_damaged_under_a_run_stops_it_and_the_run_resumes_on_a_new_one(train_command, finished_run, tmp_path):
@@ -82,31 +82,31 @@ def test_other_peoples_files_are_left_alone(train_command, tmp_path, name):
 
 def test_newer_formats_are_refused_by_name(alexnet, finished_run, photos, tmp_path):
     def raise_format(path, key):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {key: 2}))
+        path.write_text(json.dumps(json.loads(path.read_text()) | {key: 9}))
 
     run = shutil.copytree(finished_run, tmp_path / "run")
     raise_format(run / "config.json", "run_format")
-    assert "run format 2" in alexnet("predict", run, photos, status=1)
+    assert "run format 9" in alexnet("predict", run, photos, status=1)
     flags = "--config", tiny.__file__, "--pack-dir", tmp_path / "packs"
     pack = Path(alexnet("prepare", photos, *flags, "--json")["pack"])
     raise_format(pack / "pack.json", "format")
     newer = pack.rename(pack.with_name(pack.name + "2"))  # a later release gives its packs other names
-    assert "has format 2" in alexnet("prepare", newer, *flags, status=1)
+    assert "has format 9" in alexnet("prepare", newer, *flags, status=1)
     assert alexnet("prepare", photos, *flags, "--json")["pack"] == str(pack)
 
 
-@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "results.json", "split.json", "note"])
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "results.json", "note"])
 def test_a_runs_readers_give_a_result_or_one_line(finished_run, photos, tmp_path, name):
     run = shutil.copytree(finished_run, tmp_path / "run")
-    checkpoints = Checkpoints(run, writing=False)
+    with open_checkpoints(run, writing=False) as checkpoints:
+        progress = checkpoints.counters(40)
     path = run / ("checkpoints/40/note/metadata" if name == "note" else name)
-    content, progress = path.read_bytes(), checkpoints.progress(40)
+    content = path.read_bytes()
     read = {
         "config.json": lambda: read_record(run),
         "metrics.jsonl": lambda: read_metrics(run),
         "results.json": lambda: read_results(run),
-        "split.json": lambda: note_if_trained_on(run, str(photos), 51),
-        "note": lambda: checkpoints.progress(40),
+        "note": lambda: checkpoints.counters(40),
     }[name]
     text_edits = st.lists(st.tuples(st.floats(0, 1), st.just(1), st.sampled_from([b"x", b"0", b"[]"])), max_size=2)
 

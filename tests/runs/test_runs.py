@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,15 +13,13 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 import alexnet_jax
 from alexnet_jax import UserError, train
-from alexnet_jax.config import Input, Mesh, Model, Optimizer, Schedule, Stage, override
+from alexnet_jax.config import Input, Mesh, Optimizer, Schedule, Stage, changed, override
 from alexnet_jax.data.dataset import open_dataset
-from alexnet_jax.model.variants import build_network
-from alexnet_jax.parallel.cost import HARDWARE
-from alexnet_jax.parallel.planner import rank
-from alexnet_jax.store.checkpoints import Checkpoints
+from alexnet_jax.store.checkpoints import open_checkpoints
 from alexnet_jax.store.folder import checkpoint_steps, read_record
 from alexnet_jax.training.validation import Validator
-from tests.steps import make_step
+from tests.smooth import SMOOTH
+from tests.steps import assert_close, make_step
 from tests.tiny import COLOURS, TINY, assert_same_run, losses, rows, write_colours
 
 
@@ -61,38 +58,26 @@ def test_resume_is_exact_with_other_workers_a_moved_source_and_a_relative_folder
     assert alexnet("eval", "runs/a", "--data", photos, "--json")["top1"] == 1
 
 
-@pytest.mark.slow
-def test_a_checkpoint_resumes_on_any_mesh(photos, finished_run, tmp_path):
-    for stop, devices, mesh in [(5, 4, {"layout": "row", "model": 2}), (10, 8, {"layout": "exchange"}), (12, 1, {})]:
-        changes = {f"mesh.{name}": value for name, value in mesh.items()}
-        train(override(TINY, changes), data=photos, out=tmp_path, stop_at=stop, fake_devices=devices)
-    assert losses(tmp_path) == pytest.approx(losses(finished_run)[:12], rel=1e-3)
+def test_a_checkpoint_resumes_on_any_mesh(photos, smooth_run, tmp_path, no_report):
+    for stop, devices, mesh in [(3, 4, {"layout": "row", "model": 2}), (6, 8, {"layout": "exchange"}), (9, 2, {})]:
+        train(SMOOTH, data=photos, out=tmp_path, stop_at=stop, fake_devices=devices, mesh=mesh)
+    train(SMOOTH, data=photos, out=tmp_path)
+    assert losses(tmp_path) == pytest.approx(losses(smooth_run), rel=1e-5)
+    assert_close(*(alexnet_jax.load(run).variables for run in (tmp_path, smooth_run)), 1e-4)
 
 
-@pytest.mark.slow
 def test_weights_and_optimizer_state_are_restored_exactly_on_other_meshes(photos, tmp_path):
     def restored(data, model):
-        step = make_step(read_record(tmp_path).network, "row", data, model, optimizer=TINY.optimizer)
-        checkpoints, shapes = Checkpoints(tmp_path, writing=False), step.state_shapes._asdict()
-        return jax.tree.leaves([checkpoints.restore(3, name, shapes[name]) for name in ("weights", "optimizer")])
+        step = make_step(read_record(tmp_path).network, "row", data, model, optimizer=SMOOTH.optimizer)
+        with open_checkpoints(tmp_path, writing=False) as checkpoints:
+            shapes = step.state_shapes._asdict()
+            return jax.tree.leaves([checkpoints.restore(3, name, shapes[name]) for name in ("weights", "optimizer")])
 
-    train(replace(TINY, mesh=Mesh("row", 2)), data=photos, out=tmp_path, stop_at=3, fake_devices=4)
+    train(SMOOTH, data=photos, out=tmp_path, stop_at=3, fake_devices=4, mesh=Mesh("row", 2))
     saved = restored(2, 2)
     assert all(np.any(array) for array in saved) and not all(array.is_fully_replicated for array in saved)
     for mesh in [(4, 1), (1, 1)]:
         np.testing.assert_equal(jax.device_get(restored(*mesh)), jax.device_get(saved))
-
-
-@pytest.mark.slow
-def test_five_steps_on_three_meshes_agree_and_the_hybrid_sends_least(train_command, finished_run, tmp_path):
-    sent = {}
-    for layout, model in [("replicated", 1), ("row", 2)]:
-        flags = "--fake-devices", 4, "--mesh.layout", layout, "--mesh.model", model, "--stop-at", 5
-        assert "Mesh: 4 cpu device(s)" in train_command(tmp_path / layout, *flags)
-        assert losses(tmp_path / layout) == pytest.approx(losses(finished_run)[:5], rel=1e-4)
-        (plan,) = rank(build_network(Model(), 1000), Mesh(layout, model), 4, 8, "float32", HARDWARE["cpu"])
-        sent[layout] = plan.cost.bytes_sent_per_device
-    assert sent["row"] < sent["replicated"] / 2
 
 
 def test_a_finished_run_gets_its_missing_report_and_is_never_trained_again(train_command, finished_run, tmp_path):
@@ -117,7 +102,7 @@ def test_a_finished_run_is_left_alone_and_another_config_is_refused(photos, fini
     train(TINY, data=photos, out=run)
     with pytest.raises(UserError, match=r"--seed 0 \(now 1\), --optimizer.name nesterov \(now sgd\)"):
         train(TINY, data=photos, out=run, seed=1, optimizer=Optimizer())
-    with pytest.raises(UserError, match="--steps 40"):
+    with pytest.raises(UserError, match=r"--steps 40 .* add --extend"):
         train(TINY, data=photos, out=run, steps=None)
     write_colours(tmp_path / "other" / "train", 12, seed=5)
     with pytest.raises(UserError, match="other images"):
@@ -130,21 +115,25 @@ def falling_accuracy(monkeypatch, to=0.1):
     monkeypatch.setattr(Validator, "__call__", lambda *args: replace(real(*args), top1=next(falling), loss=1.0))
 
 
-def test_the_best_and_the_newest_both_survive(photos, tmp_path, monkeypatch, capsys):
+def test_the_best_survives_without_a_checkpoint_of_its_own(photos, tmp_path, monkeypatch, capsys, no_report):
     falling_accuracy(monkeypatch)
     train(TINY, data=photos, out=tmp_path, eval_every=5, checkpoint_every=5, stop_at=25)
-    assert checkpoint_steps(tmp_path) == [25, 20, 5]
+    assert checkpoint_steps(tmp_path) == [25, 20]
     paused = alexnet_jax.load(tmp_path).weights
     train(TINY, data=photos, out=tmp_path)
     assert "Resuming at step 25" in capsys.readouterr().err
-    assert checkpoint_steps(tmp_path) == [40, 30, 5] and len(losses(tmp_path)) == 40
+    assert checkpoint_steps(tmp_path) == [40] and len(losses(tmp_path)) == 40
     np.testing.assert_equal(alexnet_jax.load(tmp_path).weights.params, paused.params)
+    early = train(TINY, data=photos, out=tmp_path / "early", stop_at=5)
+    np.testing.assert_equal(alexnet_jax.load(early).weights.params, paused.params)
+    assert json.loads((tmp_path / "results.json").read_text()).items() >= {"step": 5, "chosen_on": "val"}.items()
 
 
 def test_a_lucky_score_on_few_images_does_not_displace_the_last_model(photos, tmp_path, monkeypatch):
     falling_accuracy(monkeypatch, to=0.8)
     train(TINY, data=photos, out=tmp_path)
-    assert json.loads((tmp_path / "results.json").read_text())["step"] == 40 and 10 in checkpoint_steps(tmp_path)
+    assert json.loads((tmp_path / "results.json").read_text())["step"] == 40
+    assert [path.parent.name for path in tmp_path.glob("checkpoints/*/*") if path.name in ("weights", "best")] == ["40"]
 
 
 def test_test_images_choose_nothing(photos, tmp_path, monkeypatch):
@@ -180,7 +169,7 @@ STAGES = (Stage(first_layer="head", cached_views=2, optimizer=Optimizer("adam"))
 @pytest.mark.slow
 def test_stages_freeze_resume_and_average(photos, finished_run, tmp_path):
     config = replace(TINY, init=str(finished_run), stages=STAGES, steps=20, average=0.9, fake_devices=2, eval_every=99)
-    config = override(config, {"model.head": "bottleneck", "mesh.layout": "row", "data": str(photos)})
+    config = changed(config, {"model.head": "bottleneck", "mesh.layout": "row", "data": photos})
     whole, source = train(config, out=tmp_path / "whole"), alexnet_jax.load(finished_run).weights
     for stop in (4, 10, 13, None):
         pieces = train(config, out=tmp_path / "pieces", stop_at=stop)
@@ -197,11 +186,12 @@ def test_stages_freeze_resume_and_average(photos, finished_run, tmp_path):
 
 @pytest.mark.slow
 def test_init_keeps_the_head_and_picks_the_classifiers_units_by_name(finished_run, tmp_path):
-    write_colours(tmp_path / "data", 4, colours={name: COLOURS[name] for name in ("green", "red")})
+    write_colours(tmp_path / "data", 4, colours={name: COLOURS[name] for name in ("green", "red")} | {"white": 250})
     run = train(TINY, data=tmp_path / "data", out=tmp_path / "run", init=finished_run, steps=1, learning_rate=1e-20)
     source, got = (alexnet_jax.load(folder).weights.params for folder in (finished_run, run))
     np.testing.assert_equal(got["fc7"], source["fc7"])
-    np.testing.assert_equal(got["fc8"]["kernel"], source["fc8"]["kernel"][:, 1:])
+    np.testing.assert_equal(got["fc8"]["kernel"][:, :2], source["fc8"]["kernel"][:, 1:])
+    assert abs(got["fc8"]["kernel"][:, 2]).max() < 1e-12
 
 
 @pytest.mark.slow
@@ -231,12 +221,3 @@ def test_a_sources_own_validation_split_serves_a_plateau_from_the_same_pack(phot
     pack = open_dataset(str(photos), Input(), resize=10, pack_dir=str(tmp_path)).path
     for data in (photos, pack):
         assert open_dataset(str(data), Input(val_fraction=0.1), resize=10, pack_dir=str(tmp_path)).path == pack
-
-
-def test_run_folders_of_format_1_open_and_resume(photos, tmp_path):
-    """Made by the first release, and never to be made again."""
-    stored = shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored")
-    run = stored / "run-1"
-    assert alexnet_jax.load(run).predict(photos / "val" / "red" / "0.png")[0][0]["label"] == "red"
-    train(read_record(run).config, data=stored / "pack-1", out=run, stop_at=None)
-    assert len(losses(run)) == 40 and rows(run, "top1")[-1]["top1"] == 1

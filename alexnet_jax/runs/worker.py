@@ -2,36 +2,37 @@
 
 import json
 import os
-import pkgutil
+import pickle
 import signal
 import sys
 import threading
 import traceback
 from pathlib import Path
 
-from alexnet_jax.config import Config, override, parse
+from alexnet_jax.config import override
 from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
-from alexnet_jax.training.processes import STOPPED
+from alexnet_jax.parallel.cluster import join_local, leave_soon
+from alexnet_jax.runs.processes import STOPPED, Orders
 from alexnet_jax.training.signals import Stopped
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to save
-    orders = json.loads(sys.stdin.readline())
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    sys.path[:] = orders.path
     threading.Thread(target=_follow_the_launcher, daemon=True).start()
-    config = override(parse(Config, orders["config"]), {"mesh.cpu_devices": 1})
 
     def answer(**fields: object) -> None:
-        with atomic(Path(orders["answer"])) as scratch:
+        with atomic(Path(orders.answer)) as scratch:
             scratch.write_text(json.dumps(fields))
 
-    from alexnet_jax.parallel.cluster import join_local
-
     try:
-        join_local(orders["port"], orders["index"], config.processes, use_gpus=not config.fake_devices)
-        answer(result=pkgutil.resolve_name(orders["task"])(config))
+        join_local(orders.port, orders.index, orders.count, use_gpus=orders.use_gpus)
+        task, config = pickle.loads(orders.work)  # only now, since the user's objects may hold JAX's arrays
+        answer(result=task(override(config, {"mesh.cpu_devices": 1})))
     except Stopped:
+        leave_soon(STOPPED)
         sys.exit(STOPPED)
     except (UserError, OSError) as error:
         answer(error=str(error))
