@@ -35,7 +35,7 @@ def is_torchvision(network: Network) -> bool:
 
 def expected_shapes(network: Network, part: str) -> dict[str, Shape]:
     """Of the state dict's tensors under `features` or `classifier`, by their keys inside that module."""
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for node in network.nodes:
         module, _, index = MODULES.get(node.name, "").partition(".")
         if module == part:

@@ -59,17 +59,25 @@ def load(device="cpu"):
     return model.to(device).eval()
 
 
+def read(image):
+    """A picture's values, upright."""
+    image = image if isinstance(image, Image.Image) else Image.open(image)
+    if LEVELS and image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", "")):
+        raise ValueError("Pillow reads only 8 bits of a colour. Give this picture as an array (height, width, 3).")
+    image = ImageOps.exif_transpose(image)
+    return np.asarray(image if image.mode == "F" or image.mode.startswith("I") else image.convert("RGBA"))
+
+
 def preprocess(image):
-    """From a path, an open file, a PIL image or a uint8 array to the model's input (3, CROP, CROP)."""
-    if isinstance(image, np.ndarray):
-        image = Image.fromarray(image)
-    image = ImageOps.exif_transpose(image if isinstance(image, Image.Image) else Image.open(image))
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    """From a path, an open file, a PIL image or an array to the model's input (3, CROP, CROP)."""
+    values = image if isinstance(image, np.ndarray) else read(image)
+    if values.dtype != np.uint8:
+        whites = (1, 255, 65535) if values.dtype.kind == "f" else (65535,) if values.itemsize == 2 else (255, 65535)
+        values = np.nan_to_num(values.astype(np.float32))
         black, white = LEVELS or (0, next((level for level in whites if values.max() <= level), values.max()))
-        image = Image.fromarray((((values - black) / (white - black)).clip(0, 1) * 255).round().astype(np.uint8))
-    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        values = ((values.clip(black, white) - black) / (white - black) * 255).round().astype(np.uint8)
+    image = Image.fromarray(values).convert("RGBA")
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     image = image.resize([RESIZE * side // min(image.size) for side in image.size], Image.Resampling.BILINEAR)
     left, top = (round((side - RESIZE) / 2) + round((RESIZE - CROP) / 2) for side in image.size)
     pixels = np.asarray(image)[top : top + CROP, left : left + CROP] / 255

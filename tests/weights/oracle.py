@@ -101,6 +101,12 @@ def run_modules():
         module, inputs = importlib.import_module(path.stem), path.with_suffix(".npy")
         x = torch.from_numpy(np.load(inputs)) if inputs.exists() else module.preprocess("deep.png")[None]
         results[path.stem.removeprefix("case_")] = module.load()(x).tolist()
+    module = importlib.import_module("case_levelled")
+    results["deep colour"] = module.load()(module.preprocess(np.load("colour.npy"))[None]).tolist()
+    try:
+        module.preprocess("colour.png")
+    except ValueError as error:
+        results["refusal"] = str(error)
     module, weights = importlib.import_module("case_small"), Path("case_small.npz")
     results["classes"], content = module.CLASSES, weights.read_bytes()
     weights.write_bytes(content[:1000] + bytes(100) + content[1100:])

@@ -4,6 +4,7 @@ import ast
 import json
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -15,7 +16,7 @@ from alexnet_jax.weights.exports import write_weights
 from tests.weights.tables import CASES, inputs_and_logits, snippet, write_pictures
 
 NAMES = ('"""); raise SystemExit #', "two\nlines $count {x} \\", "crème \udcff\u202e\0")
-LEVELS = {"deep": None}
+LEVELS = {"deep": None, "levelled": (100, 4000)}
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,10 @@ def pytorch(folder, run_torch, narrow, finished_run):
         trained = replace(trained, preprocessing=replace(trained.preprocessing, levels=levels))
         write_weights(trained, folder / f"case_{case}.py")
         ours[case] = Classifier(trained).logits(folder / "deep.png")
+    colour = np.dstack([deep, deep[::-1], deep // 2])
+    np.save(folder / "colour.npy", colour)
+    cv2.imwrite(folder / "colour.png", colour[..., ::-1])
+    ours["deep colour"] = Classifier(trained).logits(folder / "colour.png")
     export(finished_run, folder / "photos.py")
     ours["snippet"] = alexnet_jax.load(finished_run).logits(write_pictures(folder))
     (folder / "snippet.txt").write_text(snippet("In PyTorch"))
@@ -46,7 +51,7 @@ def pytorch(folder, run_torch, narrow, finished_run):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("case", [*CASES, *LEVELS, "snippet"])
+@pytest.mark.parametrize("case", [*CASES, *LEVELS, "deep colour", "snippet"])
 def test_pytorch_gives_our_logits(pytorch, case):
     ours, theirs = (results[case] for results in pytorch)
     assert np.shape(theirs) == ours.shape
@@ -56,6 +61,11 @@ def test_pytorch_gives_our_logits(pytorch, case):
 @pytest.mark.torch
 def test_the_module_keeps_its_names_and_notices_damage(pytorch):
     assert tuple(pytorch[1]["classes"]) == NAMES and "CRC" in pytorch[1]["damage"]
+
+
+@pytest.mark.torch
+def test_a_file_that_pillow_would_misread_is_refused(pytorch):
+    assert "as an array" in pytorch[1]["refusal"]
 
 
 def test_class_names_are_only_literals(tmp_path, narrow):
