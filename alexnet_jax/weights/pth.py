@@ -180,7 +180,7 @@ def _read_zip(file: BinaryIO) -> tuple[Any, Spans]:
 
 def _read_legacy(file: BinaryIO) -> tuple[Any, Spans]:
     """Five pickles, the last listing the storages. Each of those follows."""
-    if _unpickle(file)[0] != MAGIC:
+    if pickles.load(file, ALLOWED) != MAGIC:
         raise Unusable("it is a pickle that torch.save did not write. Give a .pth or .safetensors file")
     _version, _system, (saved, dtypes), (keys, _) = (_unpickle(file) for _ in range(4))
     return saved, {key: _pass_storage(file, dtypes[key]) for key in keys}

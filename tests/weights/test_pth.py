@@ -87,3 +87,9 @@ def test_damage_is_only_ever_a_user_error(tmp_path_factory, name, random, junk):
     path.write_bytes(data[:at] + junk + data[at + len(junk) :])
     with pytest.raises(UserError, match=name):  # even undamaged, these are not an AlexNet's tensors
         read_weights(path)
+
+
+def test_only_what_torch_saved_gets_stand_ins(tmp_path):
+    (tmp_path / "a.pth").write_bytes(pickle.dumps(Path.touch))
+    with pytest.raises(UserError, match="could run code"):
+        read_weights(tmp_path / "a.pth")
