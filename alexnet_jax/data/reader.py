@@ -36,7 +36,7 @@ class Reader:
 
     def __init__(self, split: Split, *, images: int, buffer_bytes: int, workers: int | None) -> None:
         self._split, self._buffer_bytes = split, buffer_bytes
-        self._count = min(cores(), MAX_WORKERS) if workers is None else max(1, workers)
+        self._count = min(cores(), MAX_WORKERS if split.path else MAX_THREADS) if workers is None else max(1, workers)
         piece_bytes = FILLING_BYTES // (CHANNELS * self._count)
         self._piece_images = max(1, min(PIECE_IMAGES, piece_bytes * images // buffer_bytes))
         self._ahead = SENDING + math.ceil(CHANNELS * self._count / math.ceil(images / self._piece_images))
@@ -45,7 +45,7 @@ class Reader:
         self._turns = threading.Semaphore(threads)
         self._seconds_left = math.inf if workers == 0 or not split.path else 0 if workers else SMALL_JOB_SECONDS
         self._workers: Workers | None = None
-        self._starting = threading.Lock()
+        self._starting, self._closed = threading.Lock(), threading.Event()
         self._writers = ThreadPoolExecutor(CHANNELS * self._count, "alexnet-writer")
         self._senders = ThreadPoolExecutor(self._ahead, "alexnet-sender")
 
@@ -93,7 +93,7 @@ class Reader:
         if self._seconds_left > 0:
             with self._turns:
                 began = time.thread_time()
-                piece.write(self._split, self._memory)
+                piece.write(self._split, self._memory, self._closed.is_set)
                 self._seconds_left -= time.thread_time() - began
         else:
             with self._starting:
@@ -102,6 +102,7 @@ class Reader:
 
     def close(self) -> None:
         """Ends the threads and the workers. The memory goes with the last buffer that is in use."""
+        self._closed.set()
         self._senders.shutdown(wait=False, cancel_futures=True)
         self._writers.shutdown(wait=False, cancel_futures=True)
         for threads in (self._writers, self._senders):

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
@@ -38,9 +39,11 @@ class Piece(NamedTuple):
     details: np.ndarray
     offsets: np.ndarray
 
-    def write(self, split: Split, memory: mmap.mmap) -> None:
+    def write(self, split: Split, memory: mmap.mmap, abandoned: Callable[[], bool] = lambda: False) -> None:
         rows = zip(self.examples.tolist(), self.details.tolist(), self.offsets.tolist(), strict=True)
         for example, details, offset in rows:
+            if abandoned():
+                raise CancelledError
             image = self.picture(split, example, details)
             np.ndarray(image.shape, np.uint8, memory, offset)[...] = image
 
@@ -56,7 +59,7 @@ class Workers:
     """`count` processes that write into `file`. CHANNELS × count threads may call `write` at once."""
 
     def __init__(self, split: Split, file: IO[bytes], count: int) -> None:
-        self._split = split
+        self._split, self._failure = split, ""
         self._processes: list[subprocess.Popen[bytes]] = []
         self._idle: SimpleQueue[tuple[subprocess.Popen[bytes], Connection]] = SimpleQueue()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS_SIGNALS)  # inherited, so it holds from their start
@@ -64,7 +67,8 @@ class Workers:
             channels = [self._start(file) for _ in range(count)]
         except OSError as error:
             self.close()
-            raise UserError(f"Cannot start {count} loader workers: {error.strerror}. Give fewer --workers.") from error
+            self._failure = f"Cannot start {count} loader workers: {error.strerror}. Give fewer --workers."
+            return
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for turn in zip(*channels, strict=True):
@@ -84,6 +88,8 @@ class Workers:
 
     def write(self, piece: Piece) -> None:
         """A worker gets the pack's rows with the piece, so its memory does not grow with the pack."""
+        if self._failure:
+            raise UserError(self._failure)
         rows = self._split.rows.take(piece.examples).tobytes()
         process, channel = self._idle.get()
         try:
@@ -108,17 +114,22 @@ class Workers:
 def serve(records: str, resize: int, trainer: int, file: int, *ends: int) -> None:
     """A worker's life, which ends with the trainer's."""
     memory, channels = mmap.mmap(file, 0), [Connection(end) for end in ends]
-    split = Split(Path(records), np.empty(0, ROW), np.empty(0, np.int32), resize, b"", [])
+    split = None
     with suppress(EOFError, ConnectionError):
         while os.getppid() == trainer:  # a fork of the trainer would keep the channels open
             for channel in filter(wait(channels, timeout=1).__contains__, channels):
                 rows, piece = channel.recv()
-                split.rows = np.frombuffer(rows, ROW)
+                mistake = None
                 try:
+                    if split is None:
+                        split = Split(Path(records), np.empty(0, ROW), np.empty(0, np.int32), resize, b"", [])
+                    split.rows = np.frombuffer(rows, ROW)
                     piece.write(split, memory)
-                    channel.send(None)
                 except UserError as error:
-                    channel.send(str(error))
+                    mistake = str(error)
+                except OSError as error:
+                    mistake = f"Cannot read {records}: {error.strerror}. Keep the pack in place while it is in use."
+                channel.send(mistake)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,13 @@ def test_arrays_are_not_copied_and_their_fingerprint_follows_their_content(tmp_p
     assert not any(map(is_in_memory, (tmp_path, "shapes", None)))
 
 
+@pytest.mark.parametrize("data", [(IMAGES, LABELS), source()], ids=["arrays", "grain"])
+def test_a_subset_keeps_its_images_and_their_names(data):
+    part = in_memory_split(data, resize=10, classes=None).subset(np.array([9, 2]))
+    assert (part.name(0), part.labels.tolist()) == ("image 9", [2, 0])
+    np.testing.assert_array_equal(part.views([0, 1]), IMAGES[[9, 2], :, 2:12])
+
+
 def test_a_grain_sets_random_maps_draw_in_each_epoch_and_its_other_keys_reach_the_batch():
     def drawn(number, rng):  # a local function, which cannot be pickled
         image = coordinates(number, 8, rng.integers(8, 30))

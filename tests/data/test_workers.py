@@ -3,8 +3,11 @@ import select
 import signal
 import subprocess
 import sys
+import threading
+import time
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -65,9 +68,33 @@ def test_a_worker_outlasts_the_trainers_signals_and_reports_damage_and_its_own_d
                 read(reading)
 
 
+def test_workers_that_cannot_start_or_find_the_pack_say_so_in_one_line(split, monkeypatch):
+    split.path.unlink()
+    with reader_of(split, 1) as reading, pytest.raises(UserError, match=r"Cannot read .*train\.records: No such file"):
+        read(reading)
+    monkeypatch.setattr(subprocess, "Popen", start := Mock(side_effect=OSError(24, "Too many open files")))
+    monkeypatch.setattr(reader, "PIECE_IMAGES", 1)
+    with reader_of(split, 3) as reading, pytest.raises(UserError, match="Cannot start 3 loader workers: Too many"):
+        read(reading)
+    start.assert_called_once()
+
+
+def test_closing_does_not_wait_for_the_rest_of_a_slow_batch(split):
+    def slow(split, example, _):
+        begun.set(), seen.append(example), time.sleep(0.01)
+        return IMAGES[0]
+
+    begun, seen, many = threading.Event(), [], np.zeros(256, int)
+    with closing(Reader(split, images=256, buffer_bytes=IMAGES.size, workers=0)) as reading:
+        futures = reading.ahead(lambda _: reading.read(slow, many, many, many), range(9))
+        next(futures), begun.wait()
+    assert 0 < len(seen) < 256
+
+
 UNGUARDED = """
 import sys, numpy as np, psutil
 from pathlib import Path
+from unittest.mock import Mock
 from alexnet_jax.data.pack import Split
 from alexnet_jax.data.reader import Reader, stored_picture
 
