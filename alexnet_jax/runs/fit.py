@@ -21,7 +21,7 @@ from alexnet_jax.runs.resuming import refuse_other_run
 from alexnet_jax.runs.settle import settle
 from alexnet_jax.runs.summary import describe, describe_results
 from alexnet_jax.store import folder as files
-from alexnet_jax.store.checkpoints import open_checkpoints
+from alexnet_jax.store.checkpoints import prove_checkpoints
 from alexnet_jax.store.seen import write_seen
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.run import run_job
@@ -106,14 +106,13 @@ def _reopen(job: Job) -> None:
 
 def _train(job: Job, first: bool) -> bool:
     describe(job)
-    with open_checkpoints(job.folder) as checkpoints:
-        with handling_stops(stop_now):
-            if not files.checkpoint_steps(job.folder):
-                checkpoints.prove(job.sharded.on(P()))
-            if first:
-                _write_beginning(job)
-            in_turn(lambda: [cache.hold(pack, job.folder) for pack in _packs(job)])  # each host may have its own
-        return run_job(job, checkpoints)
+    with handling_stops(stop_now):
+        if not files.checkpoint_steps(job.folder):
+            prove_checkpoints(job.folder, job.sharded.on(P()))
+        if first:
+            _write_beginning(job)
+        in_turn(lambda: [cache.hold(pack, job.folder) for pack in _packs(job)])  # each host may have its own
+    return run_job(job)
 
 
 def _write_beginning(job: Job) -> None:

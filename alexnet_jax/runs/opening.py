@@ -12,7 +12,7 @@ from alexnet_jax.config import Config, Input, Schedule, flag
 from alexnet_jax.data.dataset import Dataset, open_dataset, open_validation, reopen_dataset
 from alexnet_jax.data.memory import in_memory_split, is_in_memory, open_in_memory
 from alexnet_jax.errors import UserError
-from alexnet_jax.parallel.cluster import everyones, host_ids
+from alexnet_jax.parallel.cluster import host_ids, wait_for_everyone
 from alexnet_jax.store.folder import Record
 
 
@@ -68,5 +68,5 @@ def in_turn[T](work: Callable[[], T]) -> T:
     for turn in range(3):
         if turn == mine:
             result = work()
-        everyones(0)
+        wait_for_everyone(f"turn {turn}")
     return result

@@ -10,7 +10,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,22 +35,24 @@ class Damaged(UserError):
 
 @contextmanager
 def open_checkpoints(folder: Path, writing: bool = True) -> Iterator["Checkpoints"]:
-    """While they are open Orbax is kept quiet, since what goes wrong reaches the user as one line."""
-
-    def hide_late_callbacks(problem: Any) -> None:
-        """After a failed save, TensorStore's other writes report to an event loop that Orbax has closed."""
-        if str(problem.exc_value) != "Event loop is closed":
-            usual_hook(problem)
-
-    logger, usual_hook = logging.getLogger("absl"), sys.unraisablehook
-    with ExitStack() as stack:
-        stack.callback(logger.setLevel, logger.level)
-        stack.callback(setattr, sys, "unraisablehook", usual_hook)
-        logger.setLevel(logging.CRITICAL)
-        sys.unraisablehook = hide_late_callbacks
-        checkpoints = Checkpoints(folder, writing)
-        stack.callback(checkpoints.close)
+    with _quietly(), closing(Checkpoints(folder, writing)) as checkpoints:
         yield checkpoints
+
+
+def prove_checkpoints(folder: Path, sharding: jax.sharding.Sharding) -> None:
+    """Saves and restores a few numbers, so that a run which could not do so ends before it has trained."""
+    numbers = {"numbers": jax.make_array_from_callback((3,), sharding, lambda _: np.int32([1, 2, 3]))}
+    scratch = folder.resolve() / ".proof"
+    try:
+        with _quietly(), ocp.Checkpointer(_handler()) as checkpointer:
+            checkpointer.save(scratch / "0", args=ocp.args.PyTreeSave(numbers), force=True)
+            restored = checkpointer.restore(scratch / "0", args=_placed(numbers))
+        np.testing.assert_equal(np.asarray(restored["numbers"]), [1, 2, 3])
+    except Exception as error:
+        raise UserError(f"Cannot keep checkpoints in {folder} ({_brief(error)}). Choose another --out.") from error
+    finally:
+        if jax.process_index() == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def best_weights(folder: Path, network: Network) -> Weights:
@@ -66,9 +68,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, writing: bool) -> None:
         self.folder, self.writing, self.anchor = folder, writing, Anchor(folder)
-        self.path = (folder / CHECKPOINTS).resolve()
-        # Orbax finds each process's part of an OCDBT store by a glob that it does not escape, so it is not used.
-        self.handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False)
+        self.path, self.handler = (folder / CHECKPOINTS).resolve(), _handler()
         registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
         for name in TREES:
             registry.add(name, ocp.args.PyTreeSave, self.handler)
@@ -82,23 +82,6 @@ class Checkpoints:
         )
         with self._writing():
             self.manager = ocp.CheckpointManager(self.path, handler_registry=registry, options=options)
-
-    def prove(self, sharding: jax.sharding.Sharding) -> None:
-        """Saves and restores a few numbers, so that a run which could not do so ends before it has trained."""
-        numbers = {"numbers": jax.make_array_from_callback((3,), sharding, lambda _: np.int32([1, 2, 3]))}
-        place, checkpointer = self.path / "proof", ocp.Checkpointer(self.handler)
-        try:
-            checkpointer.save(place, args=ocp.args.PyTreeSave(numbers), force=True)
-            np.testing.assert_equal(
-                np.asarray(checkpointer.restore(place, args=_placed(numbers))["numbers"]), [1, 2, 3]
-            )
-        except Exception as error:
-            raise UserError(
-                f"Cannot keep checkpoints in {self.folder} ({_brief(error)}). Choose another --out."
-            ) from error
-        finally:
-            if jax.process_index() == 0:
-                shutil.rmtree(place, ignore_errors=True)
 
     def save(self, step: int, trees: dict[str, Any], counters: dict[str, Any]) -> None:
         self.anchor.check()
@@ -234,6 +217,29 @@ def _from_format_1(stored: list[str], wanted: dict[str, Any], read: Callable[[di
         array = next(found[home] for home in homes if home in found)
         chosen[name] = array if len(ending(name)) > 1 else jnp.copy(array)  # each is donated, so none may be shared
     return chosen
+
+
+def _handler() -> Any:
+    """Without OCDBT, whose parts Orbax finds by a glob that fails under a path with brackets."""
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """What goes wrong in Orbax reaches the user as one line, and not as its log."""
+
+    def hide_late_callbacks(problem: Any) -> None:
+        """After a failed save, TensorStore's other writes report to an event loop that Orbax has closed."""
+        if str(problem.exc_value) != "Event loop is closed":
+            usual_hook(problem)
+
+    logger, usual_hook = logging.getLogger("absl"), sys.unraisablehook
+    with ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        stack.callback(setattr, sys, "unraisablehook", usual_hook)
+        logger.setLevel(logging.CRITICAL)
+        sys.unraisablehook = hide_late_callbacks
+        yield
 
 
 def _placed(shapes: dict[str, Any]) -> Any:

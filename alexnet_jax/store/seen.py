@@ -13,7 +13,6 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
 from alexnet_jax.store.folder import CONFIG, MODEL, SEEN, SPLIT, Record, read_record, reading
 
-
 type Seen = dict[str, np.ndarray]  # by split. "train" includes what the runs that it started from trained on
 
 

@@ -12,7 +12,7 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.parallel.cluster import everyones
 from alexnet_jax.store import folder as files
-from alexnet_jax.store.checkpoints import Checkpoints
+from alexnet_jax.store.checkpoints import Checkpoints, open_checkpoints
 from alexnet_jax.store.metrics import MetricsLog
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.loop import Loop
@@ -23,11 +23,11 @@ from alexnet_jax.training.validation import Validator
 from alexnet_jax.weights.files import write_native
 
 
-def run_job(job: Job, checkpoints: Checkpoints) -> bool:
+def run_job(job: Job) -> bool:
     """Trains in a folder that has the job's record, and says whether the run reached its end."""
     stops = Stops(everyones)
     try:
-        with handling_stops(stops.request):
+        with handling_stops(stops.request), open_checkpoints(job.folder) as checkpoints:
             return _run(job, checkpoints, stops)
     except Stopped as stop:
         saved = files.checkpoint_steps(job.folder)
@@ -50,7 +50,6 @@ def _run(job: Job, checkpoints: Checkpoints, stops: Stops) -> bool:
         progress, log = Progress(job, checkpoints, stops), None
         if jax.process_index() == 0:
             log = stack.enter_context(closing(MetricsLog(job.folder, progress.step, progress.rows)))
-        stack.callback(checkpoints.wait)
         validator = stack.enter_context(closing(Validator(job, stops)))
         with progress_bar("Training", job.steps, progress.step, time_left=False) as show:
             loop = Loop(job, progress, validator, Monitor(job, log, show, stops), stops)
@@ -61,6 +60,7 @@ def _run(job: Job, checkpoints: Checkpoints, stops: Stops) -> bool:
             checkpoints.keep_only_newest()
         if stops.error:  # from a callback, at the very last row
             raise stops.error
+    checkpoints.wait()
     if not finished:
         note(f"Paused at step {progress.step:,}. Run the same command without --stop-at to resume.")
     return finished
