@@ -1,1 +1,1 @@
-"""Data as people have it. Each module turns one layout into labelled files; `locate` picks the module."""
+"""Data as people have it. `locate` finds a source's files, and `meaning` works out their labels and splits."""

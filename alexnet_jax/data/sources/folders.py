@@ -1,75 +1,215 @@
-"""One folder for each class, perhaps inside train/, val/ and test/, perhaps inside a wrapping folder."""
+"""What the folders say: which are classes, which are splits, and which hold copies or masks."""
 
+import re
 from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from alexnet_jax.data.sources.listing import (
-    SPLIT_NAMES,
-    Example,
-    File,
-    Listing,
-    Reading,
-    composed,
-    some,
-    split_among,
-    words,
-)
+from alexnet_jax.data.sources import naming
+from alexnet_jax.data.sources.listing import File, Unclear, composed, some
+from alexnet_jax.data.sources.naming import is_date, is_filler, is_held_out, is_plain_split, subject, words
 from alexnet_jax.errors import UserError
 
-CALTECH_STRAYS = "056.dog/greg/"  # someone's working folder, shipped inside Caltech-256
+
+@dataclass(eq=False)
+class Folder:
+    """A folder that has pictures in it or below it."""
+
+    path: str = ""  # as `File.folder` has it
+    pictures: list[File] = field(default_factory=list)  # those directly in it
+    children: dict[str, "Folder"] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def depth(self) -> int:
+        return self.path.count("/") + bool(self.path)
+
+    def walk(self) -> Iterator["Folder"]:
+        waiting = [self]
+        while waiting:
+            yield (folder := waiting.pop())
+            waiting.extend(reversed(folder.children.values()))
+
+    def contents(self) -> dict[str, File]:
+        """Every picture in it or below it, by its path from here."""
+        return {file.name.removeprefix(self.path + "/"): file for folder in self.walk() for file in folder.pictures}
+
+    def count(self) -> int:
+        return sum(len(folder.pictures) for folder in self.walk())
+
+    def unwrapped(self, classes: Collection[str] = ()) -> "Folder":
+        """The folder that is reached by going into only children, for as long as they may be mere wrappers."""
+        folder = self
+        while len(folder.children) == 1:
+            (child,) = folder.children.values()
+            is_class = composed(child.name) in classes and len(child.children.keys() & classes) < 2
+            if not child.children or is_class:
+                break
+            folder = child
+        return folder
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        """The names of its sub-folders that could be classes."""
+        names = self.unwrapped().children
+        return frozenset(name for name in names if not (is_date(name) or is_filler(name) or is_held_out(name)))
 
 
-def class_folders(files: list[File]) -> Reading:
-    pictures = [file for file in files if file.picture and CALTECH_STRAYS not in file.name]
-    depth, folders = 0, _by_folder(pictures, 0)
-    while len(folders) == 1 and not _splits(folders, depth):
-        inner = _by_folder(pictures, depth + 1)
-        if not inner:
-            break
-        depth, folders = depth + 1, inner
-
-    listing: Listing = defaultdict(list)
-    if splits := _splits(folders, depth):
-        for name, split in splits.items():
-            doubled = list(_by_folder(folders[name], depth + 1)) == [name]  # train/train/, from unzipping
-            listing[split] += _labelled(folders[name], depth + 1 + doubled)
-    else:
-        listing["train"] = _labelled(pictures, depth)
-
-    used = {example.file.name for examples in listing.values() for example in examples}
-    left_out = []
-    if used and (unused := [file.name for file in pictures if file.name not in used]):
-        left_out.append(f"Left out, as they are in no class folder of the data: {some(unused)}.")
-    return Reading({split: examples for split, examples in listing.items() if examples}, "the folders' names", left_out)
+def folder_tree(pictures: list[File]) -> Folder:
+    by_folder = defaultdict(list)
+    for file in pictures:
+        by_folder[file.name.rpartition("/")[0]].append(file)
+    root = Folder()
+    for path, files in by_folder.items():
+        folder = root
+        for name in path.split("/") if path else ():
+            if name not in folder.children:
+                folder.children[name] = Folder(f"{folder.path}/{name}".removeprefix("/"))
+            folder = folder.children[name]
+        folder.pictures = files
+    return root
 
 
-def _by_folder(files: list[File], depth: int) -> dict[str, list[File]]:
-    """The files grouped by the folder they are in at this depth. Those that lie higher are dropped."""
-    folders = defaultdict(list)
-    for file in files:
-        if len(parts := file.name.split("/")) > depth + 1:
-            folders[parts[depth]].append(file)
-    return folders
+def classes_at(root: Folder, depth: int) -> list[Folder]:
+    if not (classes := [folder for folder in root.walk() if folder.depth == depth > 0]):
+        deepest = max(folder.depth for folder in root.walk())
+        raise UserError(f"--input.class-depth {depth} finds no folder: pictures lie at most {deepest} folders down.")
+    return classes
 
 
-def _labelled(files: list[File], depth: int) -> list[Example]:
-    labels = {name: composed(name) for name in _by_folder(files, depth)}
-    inside = (file for file in files if file.name.count("/") > depth)
-    return [Example(file, labels[file.name.split("/")[depth]]) for file in inside]
+def find_classes(root: Folder, copies: list[Folder], in_split: bool = False) -> list[Folder]:
+    """The folders that are classes, or none. Those that only repeat others are moved from the tree to `copies`."""
+    level = root.unwrapped()
+    splits = split_folders(level)
+    if splits and (not in_split or any(level.children[name].kinds for name in splits)):
+        return _classes_of_splits(level, splits, copies)
+    if repeats := [child for child in level.children.values() if _is_copy(child, level)]:
+        copies.extend(level.children.pop(child.name) for child in repeats)
+        return find_classes(root, copies, in_split)
+    if all(map(is_filler, level.children)):
+        _check_alike(level)
+        return []
+    _check_beside(level, in_split)
+    _check_alike(level)
+    return list(level.children.values())
 
 
-def _splits(folders: dict[str, list[File]], depth: int) -> dict[str, str]:
-    """The split that each of these folders is. They may be classes instead: a train is also a vehicle."""
-    nested = [name for name, files in folders.items() if all(f.name.count("/") > depth + 1 for f in files)]
-    hinted = {name: split for name in nested if (split := split_among(words(name)))}
-    if len(set(hinted.values())) > 1 and len(hinted) == len(nested):  # such as training_set/ and test_set/
-        return hinted
-    named = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
-    if len(named) == len(folders) or (len(named) > 1 and any(_by_folder(folders[n], depth + 1) for n in named)):
-        return named
-    if unclear := [name for name in named if name in nested]:
-        raise UserError(
-            f"It is unclear whether {unclear[0]}/ is a split or a class, beside "
-            f"{some(name + '/' for name in folders if name not in unclear)}. "
-            "Give that folder itself as the data, or name the others val and test, or rename it."
+def split_folders(folder: Folder) -> dict[str, str]:
+    """The split that each of its children is. A name alone proves little: a train is also a vehicle."""
+    named, children = naming.splits_of(folder.children), folder.children
+
+    def confirms(one: str, other: str) -> bool:
+        if named[one] == named[other]:
+            return False
+        no_rival = is_plain_split(other) or all(name in named for name, child in children.items() if child.children)
+        return subject(one) == subject(other) or (no_rival and bool(children[one].kinds & children[other].kinds))
+
+    sure = {n: split for n, split in named.items() if is_plain_split(n) or any(confirms(n, o) for o in named)}
+    return sure if len(set(sure.values())) > 1 else {}
+
+
+def _classes_of_splits(level: Folder, splits: dict[str, str], copies: list[Folder]) -> list[Folder]:
+    """The training split shows which names are classes. Another may have only one of them, or no labels."""
+    nested = [name for name in splits if level.children[name].children]
+    if len(nested) == 1:  # such as bus/2023/ and train/2023/ beside test/
+        lone = level.children[nested[0]]
+        alike = [c for c in level.children.values() if c.children.keys() == lone.children.keys() and c is not lone]
+        if len(alike) > (len(lone.kinds) > 1):
+            raise _unclear(level, f"{lone.path}/ is a split or a class", lone)
+    classes: list[Folder] = []
+    for name in sorted(splits, key=lambda name: splits[name] != "train"):
+        known = {composed(folder.name) for folder in classes}
+        inner = level.children[name].unwrapped(known)
+        if any(composed(child) in known for child in inner.children):
+            classes += inner.children.values()
+        elif not known:
+            classes += find_classes(inner, copies, in_split=True)
+        elif len(inner.children) > 1 and not all(map(is_filler, inner.children)):
+            classes += inner.children.values()
+        elif splits[name] == "train":
+            classes += [child for child in inner.children.values() if subject(child.name) != subject(name)]
+    return classes
+
+
+def _is_copy(folder: Folder, level: Folder) -> bool:
+    """Whether it repeats its siblings, as `flowers/rose/` beside `rose/`, or one of them, as `rose - Copy/`."""
+    name, siblings = folder.name, level.children
+    inner = folder.unwrapped(siblings)
+    if inner.children and inner.children.keys() <= siblings.keys() and _repeats(inner, level):
+        return True
+    cuts = [match.start() for match in re.finditer(r"[\W_]", name)]
+    originals = [part for cut in cuts for part in (name[:cut], name[cut + 1 :])]
+    if len(siblings) <= 3 and len(folder.kinds) > 1:  # such as data/ and backup/
+        originals += [other for other in siblings if (len(other), other) < (len(name), name)]
+    return any(other in siblings and _repeats(folder.unwrapped(), siblings[other].unwrapped()) for other in originals)
+
+
+def _repeats(copy: Folder, original: Folder) -> bool:
+    """Whether each of its pictures is in the other by name, and a sample of them by content too."""
+    originals = original.contents()
+    pairs = [(file, originals.get(path)) for path, file in copy.contents().items()]
+    if not all(twin and twin.size == file.size for file, twin in pairs):
+        return False
+    return all(twin and file.read() == twin.read() for file, twin in pairs[:: 1 + len(pairs) // 8])
+
+
+def _check_beside(level: Folder, in_split: bool) -> None:
+    """Refuse to take as a class a folder that is unlike the others."""
+    children = level.children
+    if len(children) < 2:
+        return
+    branching = [child for child in children.values() if len(child.kinds) > 1]
+    for name, child in children.items():
+        inner = child.unwrapped()
+        if any(len(inner.children[split].kinds) > 1 for split in split_folders(inner)):
+            raise _unclear(level, f"{child.path}/ is a class or a whole data set, with its own splits", child)
+        repeated = child.kinds & children.keys() - {name}
+        if len(repeated) >= min(2, len(children) - 1) and not name.isdigit():
+            raise _unclear(level, f"{child.path}/ is a class or more of the data, as it has {min(repeated)}/", child)
+        stray = len(children) > 2 and (is_held_out(name) or re.fullmatch(r"unlabell?ed|unsorted", name.lower()))
+        if (stray and not in_split) or (is_plain_split(name) and child in branching):
+            raise _unclear(level, f"{child.path}/ is a split or a class", child)
+        if branching == [child] and not child.pictures:
+            others = sum(other.count() for other in children.values() if other is not child)
+            if is_filler(name) or others * len(child.kinds) < child.count():
+                raise _unclear(level, f"{child.path}/ is a class or holds the classes", child)
+
+
+def _check_alike(level: Folder) -> None:
+    """Refuse folders with the same sub-folders, where those are as likely to be the classes."""
+    branching = [child for child in level.children.values() if len(child.kinds) > 1]
+    shared = frozenset.intersection(*(child.kinds for child in branching)) if len(branching) > 1 else frozenset()
+    if len(shared) < 2 or any(split_folders(child.unwrapped()) for child in branching):
+        return
+    sizes = sorted(child.count() for child in branching)
+    like_splits = sizes[-1] >= 2 * sizes[0] and len(shared) >= len(branching)
+    like_batches = any(is_filler(child.name) or is_date(child.name) for child in branching)
+    in_series = _numbered(level.children) and bool(words(branching[0].name))  # day1/, day2/...
+    if like_splits or like_batches or (not _numbered(shared) and (in_series or len(shared) > len(branching))):
+        inner = branching[0].unwrapped()
+        raise Unclear(
+            f"The classes could be {_listed(level.children)} (--input.class-depth {level.depth + 1}) or the "
+            f"{_listed(sorted(shared))} inside them (--input.class-depth {inner.depth + 1}). "
+            "If the outer folders are splits, name them train, val and test."
         )
-    return {}
+
+
+def _numbered(names: Collection[str]) -> bool:
+    """Whether the names differ only in their digits."""
+    return len({words(name) for name in names}) == 1
+
+
+def _unclear(level: Folder, question: str, folder: Folder) -> Unclear:
+    others = [name for name in level.children if name != folder.name]
+    return Unclear(
+        f"It is unclear whether {question}, beside {_listed(others)}. Give that folder itself as the data, move it "
+        f"away, or name the splits train, val and test. --input.class-depth {level.depth + 1} makes it a class."
+    )
+
+
+def _listed(names: Collection[str]) -> str:
+    return some((name + "/" for name in names), 3)

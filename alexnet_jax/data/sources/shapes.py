@@ -1,6 +1,7 @@
 """Ten textured shapes, drawn on the spot: a real task that needs no download."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,18 +10,23 @@ from alexnet_jax.data.sources.listing import Example, File, Listing
 SIDE = 32
 COUNTS = {"train": 6000, "val": 1000}
 
+type Outline = Callable[[Any, Any], Any]  # NumPy's own overloads, nested, take mypy minutes
+both: Outline = np.maximum
+either: Outline = np.minimum
+length: Outline = np.hypot
+
 # Each is negative inside its shape, which fills about the unit circle and is its own mirror image.
-OUTLINES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
-    "bars": lambda x, y: np.maximum(abs(abs(y) - 0.55) - 0.24, abs(x) - 0.9),
-    "cross": lambda x, y: np.maximum(abs(abs(x) - abs(y)) * 0.7 - 0.22, np.hypot(x, y) - 1.1),
-    "disc": lambda x, y: np.hypot(x, y) - 0.9,
-    "frame": lambda x, y: abs(np.maximum(abs(x), abs(y)) - 0.7) - 0.18,
-    "hourglass": lambda x, y: np.maximum((abs(x) - 0.8 * abs(y)) * 0.8 - 0.08, abs(y) - 0.9),
-    "moon": lambda x, y: np.maximum(np.hypot(x, y) - 1, 0.8 - np.hypot(x, y + 0.5)),
-    "plus": lambda x, y: np.maximum(np.minimum(abs(x), abs(y)) - 0.24, np.maximum(abs(x), abs(y)) - 1),
-    "ring": lambda x, y: abs(np.hypot(x, y) - 0.76) - 0.2,
-    "square": lambda x, y: np.maximum(abs(x), abs(y)) - 0.82,
-    "triangle": lambda x, y: np.maximum(0.87 * abs(x) - 0.5 * y - 0.5, y - 0.75),
+OUTLINES: dict[str, Outline] = {
+    "bars": lambda x, y: both(abs(abs(y) - 0.55) - 0.24, abs(x) - 0.9),
+    "cross": lambda x, y: both(abs(abs(x) - abs(y)) * 0.7 - 0.22, length(x, y) - 1.1),
+    "disc": lambda x, y: length(x, y) - 0.9,
+    "frame": lambda x, y: abs(both(abs(x), abs(y)) - 0.7) - 0.18,
+    "hourglass": lambda x, y: both((abs(x) - 0.8 * abs(y)) * 0.8 - 0.08, abs(y) - 0.9),
+    "moon": lambda x, y: both(length(x, y) - 1, 0.8 - length(x, y + 0.5)),
+    "plus": lambda x, y: both(either(abs(x), abs(y)) - 0.24, both(abs(x), abs(y)) - 1),
+    "ring": lambda x, y: abs(length(x, y) - 0.76) - 0.2,
+    "square": lambda x, y: both(abs(x), abs(y)) - 0.82,
+    "triangle": lambda x, y: both(0.87 * abs(x) - 0.5 * y - 0.5, y - 0.75),
 }
 
 

@@ -1,181 +1,248 @@
-"""Pictures labelled by CSV files, as spreadsheets and scripts save them."""
+"""Tables as rows of text, from CSV, lists in text files, JSON and Parquet, and the pictures that their cells name."""
 
 import csv
 import io
-import posixpath
+import json
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
 
-from alexnet_jax.console import note
-from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Reading, composed, some, split_among, words
-from alexnet_jax.errors import UserError
+from alexnet_jax.data.images import PICTURE_SUFFIXES
+from alexnet_jax.data.sources.listing import File, Unclear, composed, without_suffix
+from alexnet_jax.data.sources.naming import words
 
-TABLE = re.compile(r"(?<!submission)\.[ct]sv$", re.IGNORECASE)  # Kaggle's sample answers are made up
-LABEL_HEADS = ("label", "labels", "labelname", "classname", "class", "classes", "category", "target")
-SPLIT_HEADS = ("split", "set", "subset", "dataset", "partition")
+SPREADSHEET = re.compile(r"\.[ct]sv$", re.IGNORECASE)
+TABLE = re.compile(r"\.([ct]sv|jsonl|ndjson|parquet)$", re.IGNORECASE)
+TEXT = re.compile(r"\.(txt|lst|json)$", re.IGNORECASE)  # a table only if it lists pictures
+_SUFFIX = rf"\.(?i:{'|'.join(sorted(PICTURE_SUFFIXES))})\b"
+PICTURE_NAME = re.compile(_SUFFIX + r"(\?.*)?$")
+_UPLOAD_HASH = re.compile(r"(?<![^/])[0-9a-f]{6,}(-[0-9a-f]{4,}){0,4}[-_](?=[^/]+$)")  # as Label Studio adds
+SAMPLE = 1000  # rows that decide a table's separator, and which of its columns name pictures
 
-type Index = dict[str, list[File]]
-type Rows = list[tuple[int, list[str]]]  # each with its line number
-
-
-class NoLabels(UserError):
-    """The table is about something else."""
-
-
-class Entry(NamedTuple):
-    place: str  # for messages
-    file: File
-    label: str
-    split: str
+type Row = list[str]
 
 
-def from_tables(files: list[File], *, headed: bool) -> Reading:
-    """With `headed`, a table counts only if a column is headed as labels, and most pictures are listed."""
-    pictures = [file for file in files if file.picture]
-    index = _index(pictures)
-    entries: dict[str, Entry] = {}
-    used, refusals = [], []
-    for table in (file for file in files if TABLE.search(file.name)):
-        try:
-            for entry in _entries(table, index, headed):
-                first = entries.setdefault(entry.file.name, entry)
-                if (first.label, first.split) != (entry.label, entry.split):
-                    raise UserError(
-                        f"{entry.file.name} is {first.label} ({first.split}) in {first.place}, but "
-                        f"{entry.label} ({entry.split}) in {entry.place}. Keep one of them."
-                    )
-            used.append(table.name)
-        except NoLabels as refusal:
-            refusals.append(refusal)
-    if not entries or (headed and len(entries) < len(pictures) / 2):
-        raise (refusals[0] if refusals else NoLabels(f"{some(used)} leaves most pictures without a label."))
-    _check_spelling(list(entries.values()))
+@dataclass
+class Table:
+    name: str
+    head: Row  # all "" if it has none
+    rows: list[Row]  # none shorter than the head
+    lines: list[int]  # of the rows, for messages
+    class_columns: dict[str, list[str]] = field(default_factory=dict)  # the classes, where the file states them
 
-    left_out = []
-    if unlabelled := [file.name for file in pictures if file.name not in entries]:
-        left_out.append(f"Left out, as they have no label: {some(unlabelled)}.")
-    places = {file.name: place for place, file in enumerate(pictures)}
-    listing = defaultdict(list)
-    for entry in sorted(entries.values(), key=lambda entry: places.get(entry.file.name, -1)):
-        listing[entry.split].append(Example(entry.file, entry.label))
-    return Reading(dict(listing), some(used), left_out)
+    def heading(self, column: int) -> str:
+        return self.head[column] or str(column + 1)
+
+    def place(self, row: int) -> str:
+        return f"{self.name} line {self.lines[row]}"
 
 
-def _check_spelling(entries: list[Entry]) -> None:
-    """Refuse labels such as cat and Cat, or 1 and 1.0, which would silently be classes of their own."""
-    spellings: dict[str, Entry] = {}
-    for label, entry in {entry.label: entry for entry in reversed(entries)}.items():
-        if any(unicodedata.category(character) == "Cc" for character in label):
-            raise UserError(f"{entry.place} has a control character in the label {label!r}. Remove it.")
-        plain = " ".join(re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label)).split())
-        key = plain.casefold() if len(plain) > 1 else plain  # a and A may well be two classes
-        if (other := spellings.setdefault(key, entry)) is not entry:
-            raise UserError(
-                f"{other.place} has the label {other.label!r}, and {entry.place} has {label!r}. "
-                "Spell them alike, or make them differ more."
-            )
-
-
-def _entries(table: File, index: Index, headed: bool) -> Iterator[Entry]:
-    rows, names = _parse(table, index)
-    start = next(i for i, (_, row) in enumerate(rows) if _candidates(_cell(row, names), index))
-    # Titles may come before the header, and rows whose files are missing after it.
-    above = [i for i in range(start) if _cell(rows[i][1], names) and sum(map(bool, rows[i][1])) > 1]
-    top = next((i for i in above if _column(rows[i][1], LABEL_HEADS) is not None), max(above, default=-1))
-    head, body = rows[top][1] if top >= 0 else [], rows[top + 1 :]
-    labels, splits = _column(head, LABEL_HEADS), _column(head, SPLIT_HEADS)
-    if labels is None:
-        others = {i for _, row in rows[start:] for i, cell in enumerate(row) if cell} - {names, splits}
-        others = {i for i in others if not head or _cell(head, i)}
-        if headed or len(others) != 1:
-            raise NoLabels(f"It is unclear which column of {table.name} holds the labels. Head it 'label'.")
-        (labels,) = others
-
-    table_split = split_among(words(table.name))
-    width = len(head) or len(rows[start][1])
-    classes = {_cell(row, labels) for _, row in body if _candidates(_cell(row, names), index)}
-    for line, row in body:
-        place, name, label = f"{table.name} line {line}", _cell(row, names), _cell(row, labels)
-        if not (name and label) or row == head:
-            continue
-        if "\N{REPLACEMENT CHARACTER}" in name + label and label in classes:
-            raise UserError(f"{place} has accents in an unknown encoding. Save the file as CSV UTF-8.")
-        if splits is not None and _cell(row, splits).lower() not in SPLIT_NAMES and label in classes:
-            raise UserError(f"{place} has the split {_cell(row, splits)!r}. Make it train, val or test.")
-        split = table_split if splits is None else SPLIT_NAMES.get(_cell(row, splits).lower())
-        found = _nearest(_candidates(name, index), table, split)
-        if len(found) > 1:
-            raise UserError(f"{place}: {name} could be any of {some(f.name for f in found)}. Give its folder too.")
-        if found and any(row[width:]):
-            raise UserError(f"{place} has more cells than the first row. Quote labels with commas.")
-        if found or label in classes:
-            file = found[0] if found else File(name, bytes)  # a missing picture counts as an unreadable one
-            yield Entry(place, file, label, split or split_among(file.name.split("/")[:-1]) or "train")
-        else:
-            note(f"Left out {place}: there is no picture {name}.")
-
-
-def _parse(table: File, index: Index) -> tuple[Rows, int]:
-    """The rows, and the column of file names. The right separator is the one that brings out most pictures."""
-    text = table.read().decode("utf-8-sig", errors="replace")  # other encodings matter only in cells we use
-    readings = []
-    for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [composed(cell.strip()) for cell in row]) for row in reader]
-        except csv.Error:
-            continue
-        columns = defaultdict(set)
-        for _, row in rows:
-            for i, cell in enumerate(row):
-                if len(row) > 1 and _candidates(cell, index):
-                    columns[i].add(cell)
-        # Row numbers match pictures named 1.jpg, 2.jpg... too, so extensions count, then a heading.
-        for i, cells in columns.items():
-            score = len(cells) + sum("." in cell for cell in cells), bool(_cell(rows[0][1], i))
-            readings.append((score, rows, i))
-    if not readings:
-        raise NoLabels(
-            f"{table.name} names none of the pictures beside it. "
-            "It needs a column of file names and one of labels, saved as CSV UTF-8."
-        )
-    _, rows, names = max(readings, key=lambda reading: reading[0])
-    return rows, names
-
-
-def _cell(row: list[str], column: int) -> str:
-    return row[column] if column < len(row) else ""
-
-
-def _column(head: list[str], wanted: tuple[str, ...]) -> int | None:
-    heads = ["".join(words(cell)).lower() for cell in head]
-    return next((heads.index(name) for name in wanted if name in heads), None)
-
-
-def _endings(path: str) -> list[str]:
-    """a/b/c, b/c and c."""
-    parts = composed(path).casefold().replace("\\", "/").split("/")
-    return ["/".join(parts[i:]) for i in range(len(parts))]
-
-
-def _index(pictures: list[File]) -> Index:
+class Index:
     """The pictures by every name that a table might use: with or without folders and extension."""
-    index = defaultdict(list)
-    for file in pictures:
-        for key in {*_endings(file.name), *_endings(posixpath.splitext(file.name)[0])}:
-            index[key].append(file)
-    return index
+
+    def __init__(self, pictures: list[File]) -> None:
+        self.pictures = pictures
+        folders = {file.folder for file in pictures}
+        self.parents = {_key(folder).rpartition("/")[2] for folder in folders}
+        self.depth = 1 + max((folder.count("/") + bool(folder) for folder in folders), default=0)
+        self.by_ending: dict[int, dict[str, list[File]]] = {}  # by how many parts of the path, made when needed
+
+    def find(self, cell: str) -> list[File]:
+        """The pictures that a cell could mean. Its leading folders may be those of another computer."""
+        key = _key(cell)
+        if found := self._find(key):
+            return found
+        return self._find(_UPLOAD_HASH.sub("", unquote(key))) if PICTURE_NAME.search(key) else []
+
+    def _find(self, key: str) -> list[File]:
+        parts = key.split("/")[-self.depth :]
+        # `cat/1.jpg` is not `dog/1.jpg`, where there is a `cat/`.
+        fewest = 2 if len(parts) > 1 and parts[-2] and parts[-2] in self.parents else 1
+        for count in range(len(parts), fewest - 1, -1):
+            ending, index = "/".join(parts[-count:]), self._index(count)
+            suffix = ending[len(stem := without_suffix(ending)) :]
+            exact = [file for file in index.get(stem, ()) if file.name.casefold().endswith(suffix)] if suffix else []
+            if found := exact or index.get(ending):
+                return found
+        return []
+
+    def _index(self, count: int) -> dict[str, list[File]]:
+        if count not in self.by_ending:
+            index = self.by_ending[count] = {}
+            for file in self.pictures:
+                index.setdefault("/".join(_key(without_suffix(file.name)).split("/")[-count:]), []).append(file)
+        return self.by_ending[count]
 
 
-def _candidates(name: str, index: Index) -> list[File]:
-    """The pictures that a cell could mean. Its leading folders may be those of another computer."""
-    return next((index[ending] for ending in _endings(name) if ending in index), [])
+def _key(path: str) -> str:
+    return composed(path).casefold().replace("\\", "/")
 
 
-def _nearest(files: list[File], table: File, split: str | None) -> list[File]:
-    """Of pictures that share a name, those under the table's own folder, and then those under its split's."""
-    files = [f for f in files if f.name.startswith(table.name.removesuffix(table.base))] or files
-    return [f for f in files if split and split_among(f.name.split("/")[:-1]) == split] or files
+def table_files(files: list[File]) -> list[File]:
+    """The files that may be tables. Of text files, these are the ones that begin by listing pictures or splits."""
+    others = [file for file in files if not file.picture]
+    texts = [file for file in others if TEXT.search(file.name)]
+    if len(texts) > 20:  # there may be one for each picture
+        stems = {file.stem for file in texts}
+        stems -= {file.stem for file in files if file.picture}
+        texts = [file for file in texts if file.stem in stems]
+    heads = {}
+    for file in texts:
+        with file.open() as stream:
+            heads[file] = stream.read(4096).decode("utf-8-sig", errors="replace")
+    # A list may leave the extensions out. Small numbers, though, begin the lines of any log.
+    starts = {file: re.findall(r'(?m)(?:^|")(?:[^\s,;"]*/)?(?!\d{1,3}\b)([^\s,;/"]+)', h) for file, h in heads.items()}
+    wanted = {start for found in starts.values() for start in found}
+    known = {stem for file in files if file.picture and (stem := file.stem) in wanted} if wanted else set()
+
+    def lists_pictures(file: File) -> bool:
+        named = len(re.findall(_SUFFIX, heads[file])) + len(known.intersection(starts[file]))
+        return named > (1 if file.name.lower().endswith(".json") else len(heads[file].strip().splitlines()) / 2)
+
+    listing = [file for file in texts if lists_pictures(file) or names_a_split(file)]
+    return [file for file in others if TABLE.search(file.name)] + listing
+
+
+def names_a_split(file: File) -> bool:
+    """True of `train_test_split.txt`."""
+    return not {"split", "splits", "partition"}.isdisjoint(words(file.stem))
+
+
+def read_table(file: File, index: Index) -> Table:
+    """A table in text. Raises Unclear if it is not one."""
+    text = file.read().decode("utf-8-sig", errors="replace")  # other encodings matter only in cells we use
+    if re.search(r"\.(nd)?jsonl?$", file.name.lower()):
+        return from_records(file.name, _json_records(file.name, text))
+    lines = text.splitlines()
+    sample = "\n".join(spread(lines))
+    separators = ",;\t|" if SPREADSHEET.search(file.name) else ",;\t| "
+    separator = max(separators, key=lambda separator: _file_column(_split(sample, separator), index)[0])
+    numbered = _split(text, separator)
+    score, column = _file_column(numbered, index)
+    if not score[0]:
+        raise names_no_picture(file.name)
+    return _under_heading(file.name, numbered, column, index)
+
+
+def names_no_picture(name: str) -> Unclear:
+    return Unclear(
+        f"{name} names none of the pictures beside it. "
+        "It needs a column of file names and one of labels, saved as CSV UTF-8."
+    )
+
+
+def spread[T](items: list[T]) -> list[T]:
+    return items[:: 1 + len(items) // SAMPLE]
+
+
+def _split(text: str, separator: str) -> list[tuple[int, Row]]:
+    """The rows that are not empty, each with its line number."""
+    if separator == " ":  # where a name may have spaces in it, up to its extension
+        text = re.sub(rf"(?m)^(?!\d+ )([^\"\n]*?{_SUFFIX})(?= |\r?$)", r'"\1"', text)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [composed(cell.strip()) for cell in row]) for row in reader]
+    except csv.Error:
+        return []
+    return [(line, row) for line, row in rows if any(row)]
+
+
+def _file_column(numbered: list[tuple[int, Row]], index: Index) -> tuple[tuple[int, int], int]:
+    """A score for this way of splitting the text, and the column that names most pictures."""
+    for rows in (spread(numbered), numbered):  # there may be only a few of its pictures
+        cells = {(column, cell) for _, row in rows for column, cell in enumerate(row)}
+        hits: Counter[int] = Counter()
+        for column, cell in cells:
+            hits[column] += bool(index.find(cell)) * (1 + bool(PICTURE_NAME.search(cell)))
+        if hits.total():
+            column = max(sorted(hits), key=hits.__getitem__)
+            return (hits[column], sum(len(row) > 1 for _, row in rows)), column
+    return (0, 0), 0
+
+
+def _under_heading(name: str, numbered: list[tuple[int, Row]], column: int, index: Index) -> Table:
+    """Titles may come before the heading, and rows whose pictures are missing after it."""
+    rows = [row for _, row in numbered]
+    start = next(i for i, row in enumerate(rows) if len(row) > column and index.find(row[column]))
+    values = {cell for row in spread(rows[start:]) if row not in rows[:start] for cell in enumerate(row) if cell[1]}
+
+    def may_be_heading(row: Row) -> bool:
+        if sum(map(bool, row)) < min(2, len(rows[start])) or any(map(PICTURE_NAME.search, row)):
+            return False
+        return sum(cell in values for cell in enumerate(row)) < max(1, len(row) // 2)
+
+    above = [i for i in range(start) if may_be_heading(rows[i])]
+    top = max(
+        above,
+        key=lambda i: (
+            len(rows[i]) >= len(rows[start]),
+            not re.search(r"\d", "".join(rows[i][column : column + 1])),
+            i,
+        ),
+        default=-1,
+    )
+    head = rows[top] if above else [""] * len(rows[start])
+    body = [(line, row) for line, row in numbered[top + 1 :] if row != head]
+    for _, row in body:
+        row += [""] * (max(len(head), column + 1) - len(row))
+    return Table(name, head, [row for _, row in body], [line for line, _ in body])
+
+
+def _json_records(name: str, text: str) -> Iterator[tuple[int, Any]]:
+    if name.lower().endswith(".json"):
+        whole = parse_json(text, name)
+        if isinstance(whole, dict):  # from pictures to labels, or from classes or splits to lists
+            for key, value in whole.items():
+                for item in value if isinstance(value, list) else [value]:
+                    yield 1, {"key": key} | _fields(item)
+        else:
+            yield from ((1, _fields(item)) for item in (whole if isinstance(whole, list) else []))
+    else:
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield number, _fields(parse_json(line, f"{name} line {number}"))
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    if isinstance(item, list):
+        return {str(i): value for i, value in enumerate(item, 1)}
+    return item if isinstance(item, dict) else {"value": item}
+
+
+def parse_json(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Unclear(f"{place} is not JSON ({error}). Mend it, and save it as UTF-8.") from error
+
+
+def from_records(name: str, records: Iterable[tuple[int, dict[str, Any]]]) -> Table:
+    """A table with a column for each field. Fields inside fields have dotted names."""
+    columns: dict[str, int] = defaultdict(lambda: len(columns))
+    texts: dict[str, str] = {}  # so that a million rows share their labels
+    rows, lines = [], []
+    for line, record in records:
+        cells = {columns[key]: texts.setdefault(text, text) for key, text in _flattened(record, "")}
+        rows.append([cells.get(column, "") for column in range(len(columns))])
+        lines.append(line)
+        if len(columns) > 2000:
+            raise Unclear(f"{name} has over 2,000 different fields. Give each picture a row, with the same fields.")
+    for row in rows:
+        row += [""] * (len(columns) - len(row))
+    return Table(name, list(columns), rows, lines)
+
+
+def _flattened(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    while isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flattened(inner, f"{key}.{name}" if key else name)
+    elif isinstance(value, str):
+        yield key, composed(value.strip())
+    else:
+        empty = value is None or value == [] or value != value  # the last is NaN
+        yield key, "" if empty else str(value)[:200]

@@ -1,6 +1,9 @@
 """TensorFlow Datasets' image classification sets, without TensorFlow."""
 
+import importlib.util
+import json
 import os
+import shlex
 import struct
 import sys
 from collections.abc import Callable, Iterator
@@ -9,8 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from alexnet_jax.config import Input
 from alexnet_jax.console import note, progress
-from alexnet_jax.data.sources.listing import SPLIT_NAMES, Example, File, Listing
+from alexnet_jax.data.sources.listing import Example, File, Listing, Reading, left_out, some
+from alexnet_jax.data.sources.naming import is_plain_split, splits_of
 from alexnet_jax.errors import UserError
 
 INFO = "dataset_info.json"
@@ -40,7 +45,11 @@ def prepared_folder(name: str) -> Path:
                 f"tfds:{name} is not prepared in {builder.data_dir_root}, and preparing it needs TensorFlow. "
                 "There is no need: run `alexnet prepare FOLDER` on the folder of ImageNet's three archives."
             )
-        _columns(builder)
+        _columns(builder, Input())
+        # TFDS unpacks and opens its downloads through TensorFlow, and finds that out only after fetching them.
+        published = type(builder).__module__.startswith("tensorflow_datasets.") or builder.url_infos
+        if published and not importlib.util.find_spec("tensorflow"):
+            raise UserError(_needs_tensorflow(name, str(builder.data_dir_root)))
         note(f"Preparing tfds:{name} in {builder.data_dir}")
         with redirect_stdout(sys.stderr):  # standard output may be carrying JSON
             builder.download_and_prepare()
@@ -58,6 +67,21 @@ def prepared_folder(name: str) -> Path:
         raise UserError(f"TFDS could not prepare {name}: {_first_line(error)}.") from error
 
 
+def _needs_tensorflow(name: str, root: str) -> str:
+    """The commands use an environment of their own, so that TensorFlow's pins cannot disturb JAX's."""
+    build = f"tfds.builder({json.dumps(name)}, data_dir={json.dumps(root, ensure_ascii=False)}).download_and_prepare()"
+    commands = [
+        [sys.executable, "-m", "venv", "tfds-env"],
+        ["tfds-env/bin/pip", "install", "tensorflow", "tensorflow-datasets", "importlib_resources", "pillow"],
+        ["tfds-env/bin/python", "-c", f"import tensorflow_datasets as tfds; {build}"],
+    ]
+    instead = " Or give `--data cifar10`, which needs neither." if name == "cifar10" else ""
+    return (
+        f"tfds:{name} is not prepared, and TFDS needs TensorFlow for that. "
+        f"Run `{' && '.join(map(shlex.join, commands))}`, and then this command again.{instead}"
+    )
+
+
 def _missing_module(error: BaseException) -> str:
     """TFDS wraps the error that has the name."""
     while not getattr(error, "name", None) and error.__context__:
@@ -65,7 +89,7 @@ def _missing_module(error: BaseException) -> str:
     return (getattr(error, "name", None) or "tensorflow").partition(".")[0]
 
 
-def _columns(builder: Any) -> tuple[str, str]:
+def _columns(builder: Any, input: Input) -> tuple[str, str]:
     """The features that hold the image and its class."""
     kinds, features = _tfds().features, builder.info.features
     preferred = [*(builder.info.supervised_keys or ()), "image", "label", *features.keys()]
@@ -74,13 +98,18 @@ def _columns(builder: Any) -> tuple[str, str]:
     labels = [key for key in keys if isinstance(features[key], kinds.ClassLabel)]
     if not (images and labels):
         raise UserError(f"tfds:{builder.name} has no image with a class label. Choose a classification set.")
-    return images[0], labels[0]
+    for wanted, found in ((input.file_column, images), (input.label_column, labels)):
+        if wanted not in (None, *found):
+            raise UserError(
+                f"tfds:{builder.name} has no such feature as {wanted}. Choose from {some(dict.fromkeys(found))}."
+            )
+    return input.file_column or images[0], input.label_column or labels[0]
 
 
-def prepared_set(folder: Path) -> Listing:
+def prepared_set(folder: Path, input: Input) -> Reading:
     with _explained(folder):
         builder = _tfds().builder_from_directory(folder)
-        image, label = _columns(builder)
+        image, label = _columns(builder, input)
         features = builder.info.features
         decoders = {image: _tfds().decode.SkipDecoding()}
 
@@ -89,10 +118,11 @@ def prepared_set(folder: Path) -> Listing:
             return features.deserialize_example_np(record(), decoders=decoders)[image]
 
     listing: Listing = {}
-    classes = features[label].names
+    classes, splits = features[label].names, splits_of(filter(is_plain_split, builder.info.splits))
+    notes, unlabelled = [], []
     for split, info in builder.info.splits.items():
-        if split not in SPLIT_NAMES:
-            note(f"Left out the split {split}, which is not train, validation or test.")
+        if split not in splits:
+            notes.append(f"Left out the split {split}, which is not train, validation or test.")
             continue
         with _explained(folder), progress(f"Listing {split}", info.num_examples) as advance:
             for i, record in enumerate(_records(builder, split)):
@@ -100,23 +130,26 @@ def prepared_set(folder: Path) -> Listing:
                 number = int(features.deserialize_example_np(content, decoders=decoders)[label])
                 if number >= 0:  # test labels that are kept secret are -1
                     file = File(f"{split}/{i:08d}", partial(picture, record), len(content))
-                    listing.setdefault(SPLIT_NAMES[split], []).append(Example(file, classes[number]))
+                    listing.setdefault(splits[split], []).append(Example(file, classes[number]))
+                else:
+                    unlabelled.append(f"{split}/{i:08d}")
                 advance(1)
-    return listing
+    return Reading(listing, f"the feature {label}", notes + left_out(unlabelled, "with no label"))
 
 
 @contextmanager
 def _explained(folder: Path) -> Iterator[None]:
     try:
         yield
-    except UserError:
+    except (UserError, MemoryError):
         raise
     except Exception as error:  # protobuf, ArrayRecord and TFDS each have their own
+        if isinstance(error, OSError) and error.errno:
+            raise UserError(f"Cannot read {folder}: {error.strerror}. Check its disk, and that it is whole.") from error
         shards = "TFRecord" if any(folder.glob("*.tfrecord*")) else "ArrayRecord"
-        name = folder.parent.name
         raise UserError(
-            f"Cannot read the {shards} set in {folder} ({_first_line(error)}). Move it away, "
-            f"and prepare it again with `tfds build {name} --file_format=array_record`."
+            f"Cannot read the {shards} set in {folder} ({_first_line(error)}). "
+            "If its disk is sound, move it away and give tfds:NAME to prepare it again."
         ) from error
 
 

@@ -1,7 +1,17 @@
-import pytest
+import csv
+import io
 
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from alexnet_jax.config import Input
+from alexnet_jax.data.sources.listing import File
+from alexnet_jax.data.sources.meaning import meaning
 from alexnet_jax.errors import UserError
+from tests.damage import seeded
 from tests.data.miniatures import assert_labels_match_pixels, classes, counts, load, picture, write, zipped
+from tests.data.sources.marked import read
 
 COLOURS = {"1": "red", "2": "green", "3": "red", "4": "blue"}
 PICTURES = {f"images/{name}.png": picture(colour, int(name)) for name, colour in COLOURS.items()}
@@ -55,18 +65,18 @@ def test_the_table_itself_or_an_archive_may_be_the_data(tmp_path):
 def test_splits_by_column_or_by_table(tmp_path):
     column = b"file,label,split\n1.png,red,train\n2.png,green,Train\n3.png,red,valid\n"
     assert counts(load(write(tmp_path / "a", PICTURES | {"a.csv": column}))) == {"train": 2, "val": 1}
-    files = {"train/1.png": picture("red"), "train/2.png": picture("green"), "test/1.png": picture("green")}
+    files = {"train/1.png": picture("red"), "train/2.png": picture("green"), "test/1.png": picture("green", 1)}
     files |= {"train.csv": b"1,red\n2,green", "test_labels.csv": b"1,green", "sample_submission.csv": b"1,x"}
     dataset = load(write(tmp_path / "b", files))
     assert counts(dataset) == {"train": 2, "test": 1}
     assert_labels_match_pixels(dataset)
 
 
-def test_missing_pictures_are_counted_and_unlabelled_ones_are_named(tmp_path, capfd):
+def test_missing_pictures_are_counted_and_unlabelled_ones_are_named(tmp_path):
     text = table("file,label\ngone.png,red\n").replace("3.png,red", "3.png,")
     train = load(write(tmp_path, PICTURES | {"a.csv": text.encode()})).splits["train"]
     assert (len(train), train.skipped) == (3, ["gone.png"])
-    assert "no label: images/3.png" in capfd.readouterr().err
+    assert "no label: images/3.png" in read(tmp_path, {}).left_out[0]
 
 
 def test_an_edited_table_is_noticed(tmp_path):
@@ -98,3 +108,17 @@ def test_an_ambiguous_table_says_why(tmp_path, text, message):
     twins = {"images/5.jpg": picture("red"), "images/5.png": picture("red")}
     with pytest.raises(UserError, match=message):
         load(write(tmp_path, PICTURES | twins | {"a.csv": text.encode()}))
+
+
+@seeded
+@given(
+    st.lists(st.text('ab,;"|é猫', min_size=1), min_size=2, max_size=5),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
+)
+def test_labels_survive_a_csv_writer(endings, separator, encoding):
+    rows, text = [(f"{i}.jpg", f"{i}{ending}") for i, ending in enumerate(endings)], io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([("file", "label"), *rows])
+    written = File("a.csv", lambda: text.getvalue().encode(encoding), picture=False)
+    listing = meaning([File(name, bytes) for name, _ in rows], [written], Input()).splits
+    assert [(example.file.name, example.label) for example in listing["train"]] == rows

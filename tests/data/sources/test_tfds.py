@@ -1,13 +1,16 @@
 """Miniature sets, prepared by TFDS itself without TensorFlow and without a network."""
 
+import importlib.util
 import io
 import json
+import shlex
 import socket
 import struct
 
 import pytest
 from hypothesis import given
 
+from alexnet_jax.config import Input
 from alexnet_jax.data.sources import tfds as source
 from alexnet_jax.errors import UserError
 from tests.damage import EDITS, damaged, result_or_one_line, seeded
@@ -39,7 +42,7 @@ def define(tfds, set_name, names=tuple(COLOURS), needs=None):
 
         def _generate_examples(self, split):
             for i in range(6 if split == "train" else 3):
-                image = io.BytesIO(picture(list(COLOURS)[i % 3], i, "JPEG"))
+                image = io.BytesIO(picture(list(COLOURS)[i % 3], i + 10 * len(split), "JPEG"))
                 yield i, {"image": image, "label": -1 if split == "test" else i % 3}
 
     return Builder
@@ -53,6 +56,8 @@ def test_a_set_is_prepared_on_first_use(tfds, tmp_path, capfd):
     assert capfd.readouterr().out == ""
     assert load("tfds:colours").path == dataset.path
     assert load(tmp_path / "colours/5.1.0").fingerprint == dataset.fingerprint
+    with pytest.raises(UserError, match=r"no such feature as kind\. Choose from label"):
+        load("tfds:colours", label_column="kind")
 
 
 def test_imagenet2012(tfds, tmp_path):
@@ -89,11 +94,13 @@ def test_tfrecords_are_read_and_left_untouched(tfds, tmp_path):
     @given(EDITS)
     def damage_gets_one_line(edits):
         shard.write_bytes(damaged(before[shard], edits))
-        result_or_one_line(lambda: [example.file.read() for example in source.prepared_set(folder)["train"]])
+        result_or_one_line(
+            lambda: [example.file.read() for example in source.prepared_set(folder, Input()).splits["train"]]
+        )
 
     damage_gets_one_line()
     shard.write_bytes(b"\xff" * 40)
-    with pytest.raises(UserError, match=r"TFRecord set.*tfds build old_colours --file_format=array_record"):
+    with pytest.raises(UserError, match=r"TFRecord set.*give tfds:NAME to prepare it again"):
         load("tfds:old_colours")
 
 
@@ -101,6 +108,16 @@ def test_a_builder_that_needs_a_package_names_the_command(tfds):
     define(tfds, "needy", needs="absent_framework")
     with pytest.raises(UserError, match="pip install absent_framework`"):
         load("tfds:needy")
+
+
+@pytest.mark.skipif(importlib.util.find_spec("tensorflow"), reason="TensorFlow is installed")
+@pytest.mark.parametrize("name", ["cifar10", "imagenette", "caltech101"])
+def test_the_need_for_tensorflow_is_said_before_any_download(tfds, tmp_path, name):
+    with pytest.raises(UserError, match="needs TensorFlow") as refusal:
+        load(f"tfds:{name}")
+    script = shlex.split(str(refusal.value).split("`")[1])[-1]
+    assert script.endswith(f'tfds.builder("{name}", data_dir="{tmp_path}").download_and_prepare()')
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_unknown_name(tfds):

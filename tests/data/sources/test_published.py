@@ -15,6 +15,7 @@ from alexnet_jax.data.sources import cifar, shapes
 from alexnet_jax.errors import UserError
 from tests.data import miniatures as mini
 from tests.data.miniatures import WNIDS, assert_labels_match_pixels, counts, load, names, tarred, write, zipped
+from tests.data.sources.marked import read
 
 
 def unpacked():
@@ -23,11 +24,20 @@ def unpacked():
     return files | {f"val/{name}": file for name, file in val.items()}
 
 
-def sorted_into_classes():
+def sorted_into_classes(folder="val"):
     files = unpacked()
     for name, colour in zip(sorted(n for n in files if n.startswith("val")), mini.VAL_COLOURS, strict=True):
-        files[name.replace("val/", f"val/{WNIDS[colour]}/")] = files.pop(name)
+        files[name.replace("val/", f"{folder}/{WNIDS[colour]}/")] = files.pop(name)
     return files
+
+
+def class_tars():
+    tars = {f"train/{wnid}.tar": tarred(files) for wnid, files in mini.imagenet_pictures()[0].items()}
+    return tars | {name: file for name, file in sorted_into_classes().items() if name.startswith("val")}
+
+
+def first(files, count):
+    return dict(list(files.items())[:count])
 
 
 IMAGENETS = {
@@ -36,6 +46,14 @@ IMAGENETS = {
     "unpacked": (lambda: unpacked() | mini.devkit(), ""),
     "class folders": (sorted_into_classes, ""),
     "class folders beside their archives": (lambda: sorted_into_classes() | mini.imagenet_archives(), ""),
+    "validation in ILSVRC2012_val": (lambda: sorted_into_classes("ILSVRC2012_val") | mini.devkit(), ""),
+    "validation in val_blurred": (lambda: sorted_into_classes("val_blurred") | mini.devkit(), ""),
+    "validation under any name": (lambda: sorted_into_classes("checking"), ""),
+    "validation twice": (lambda: unpacked() | sorted_into_classes("sorted") | mini.devkit(), ""),
+    "a tar for each class": (class_tars, ""),
+    "a tar for each class, some unpacked": (lambda: class_tars() | first(unpacked(), 3), ""),
+    "training half unpacked": (lambda: first(unpacked(), 3) | mini.imagenet_archives(), ""),
+    "validation half unpacked": (lambda: first(unpacked(), 8) | mini.imagenet_archives(), ""),
     "Kaggle": (mini.imagenet_kaggle, ""),
     "Kaggle's zip": (lambda: {"a.zip": zipped(mini.imagenet_kaggle())}, "a.zip"),
 }
@@ -57,6 +75,12 @@ def test_imagenets_validation_archive_needs_only_the_devkit(tmp_path):
     (tmp_path / "ILSVRC2012_devkit_t12.tar.gz").unlink()
     with pytest.raises(UserError, match=r"Put ILSVRC2012_devkit_t12\.tar\.gz"):
         open_evaluation(str(tmp_path), resize=8)
+
+
+def test_imagenette_trains_on_some_of_imagenets_validation_pictures(tmp_path):
+    files = {name.replace("val/", "train/"): file for name, file in sorted_into_classes().items()}
+    files |= {f"val/{wnid}/{wnid}_9.JPEG": mini.picture(colour, 99) for colour, wnid in WNIDS.items()}
+    assert {name: len(split) for name, split in read(tmp_path, files).splits.items()} == {"train": 11, "val": 3}
 
 
 def test_a_missing_validation_image_never_shifts_the_labels(tmp_path):

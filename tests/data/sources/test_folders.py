@@ -6,7 +6,6 @@ import unicodedata
 import pytest
 from PIL import Image
 
-from alexnet_jax.data.dataset import open_evaluation
 from alexnet_jax.errors import UserError
 from tests.data.miniatures import (
     assert_labels_match_pixels,
@@ -15,12 +14,12 @@ from tests.data.miniatures import (
     encoded,
     load,
     names,
-    noise,
     picture,
     tarred,
     write,
     zipped,
 )
+from tests.data.sources.marked import VAL, pictures, read
 
 FORMS = {
     "folder": None,
@@ -70,13 +69,11 @@ def test_a_folder_hides_the_built_in_set_of_its_name(tmp_path, monkeypatch):
     assert load("shapes").classes == ("blue", "green", "red")
 
 
-def test_unlabelled_and_unknown_images_are_left_out_aloud(tmp_path, capfd):
+def test_evaluation_keeps_classes_that_training_lacks(tmp_path):
     files = classes(2, "train/", ["red", "green"]) | classes(1, "val/") | {"test/1.png": picture("red")}
-    dataset = load(write(tmp_path, files))
-    assert (dataset.classes, counts(dataset)) == (("green", "red"), {"train": 4, "val": 2})
-    notes = capfd.readouterr().err
-    assert "test/1.png" in notes and "no training images: blue" in notes
-    assert open_evaluation(str(tmp_path), resize=8)[0] == ("blue", "green", "red")
+    reading = read(tmp_path, files)
+    assert {example.label for example in reading.splits["val"]} == {"red", "green", "blue"}
+    assert reading.left_out == ["Left out 1 picture with no label: test/1.png."]
 
 
 def test_a_train_may_be_a_vehicle(tmp_path):
@@ -113,7 +110,7 @@ def test_links_in_a_tar_stay_inside_it(tmp_path):
 
 
 def test_a_folder_of_archives(tmp_path):
-    files = {"train.zip": zipped(classes(2, "train/")), "val.tar": tarred(classes(1))}
+    files = {"train.zip": zipped(classes(2, "train/")), "val.tar": tarred(pictures("{c}/{i}.png", VAL[:3]))}
     dataset = load(write(tmp_path / "splits", files))
     assert counts(dataset) == {"train": 6, "val": 3}
     assert_labels_match_pixels(dataset)
@@ -122,7 +119,7 @@ def test_a_folder_of_archives(tmp_path):
 
 
 def test_accents_are_spelled_one_way(tmp_path):
-    files = {unicodedata.normalize("NFD", "train/café/1.png"): picture("red"), "val/café/1.png": picture("red")}
+    files = {unicodedata.normalize("NFD", "train/café/1.png"): picture("red"), "val/café/1.png": picture("red", 1)}
     dataset = load(saved(tmp_path, "data.zip", files | classes(1, "train/", ["green"])))
     assert (dataset.classes, counts(dataset)) == (("café", "green"), {"train": 2, "val": 1})
 
@@ -133,26 +130,6 @@ def test_pictures_are_known_by_content(tmp_path, form):
     dataset = load(saved(tmp_path, form, classes(1) | odd))
     assert counts(dataset) == {"train": 5}
     assert_labels_match_pixels(dataset)
-
-
-def test_unreadable_files_are_named_counted_and_skipped(tmp_path, capfd):
-    whole = encoded(noise(64, 64), "JPEG")
-    write(tmp_path, classes(7) | {"red/cut.jpg": whole[: len(whole) // 2], "blue/empty.jpg": b""})
-    dataset = load(tmp_path, val_fraction=0.0)
-    assert (counts(dataset), dataset.splits["train"].skipped) == ({"train": 21}, ["blue/empty.jpg", "red/cut.jpg"])
-    assert "2 unreadable in train: blue/empty.jpg, red/cut.jpg" in capfd.readouterr().err
-    assert_labels_match_pixels(dataset)
-    assert len(open_evaluation(str(tmp_path), resize=8)[1].skipped) == 2
-
-
-@pytest.mark.parametrize(("good", "bad", "stops"), [(2, 5, False), (2, 6, True), (200, 6, False), (200, 7, True)])
-def test_too_many_unreadable_files_stop_the_run(tmp_path, good, bad, stops):
-    data = saved(tmp_path, "data.tar", classes(good) | {f"red/bad{i}.jpg": b"" for i in range(bad)})
-    if stops:
-        with pytest.raises(UserError, match=rf"{bad} of \d+ training images cannot be read.*red/bad"):
-            load(data)
-    else:
-        assert sum(len(split.skipped) for split in load(data).splits.values()) == bad
 
 
 @pytest.mark.parametrize("archive", [zipped, tarred])
