@@ -32,8 +32,9 @@ lint: install
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+# The rows that read files are written to the docs only if PHOTOS names class folders of real JPEGs.
 benchmark: install $(TORCH_PYTHON)
-	TORCH_PYTHON=$(TORCH_PYTHON) .venv/bin/python benchmarks/speed.py --write
+	TORCH_PYTHON=$(TORCH_PYTHON) .venv/bin/python benchmarks/speed.py --write $(if $(PHOTOS),--photos "$(PHOTOS)")
 	.venv/bin/python benchmarks/limits.py
 
 .venv/installed-$(EXTRAS): pyproject.toml constraints.txt

@@ -1,266 +1,233 @@
 """Our speed beside PyTorch's, row by row, in one run.
 
-    TORCH_PYTHON=... python benchmarks/speed.py [ROW...] [--photos FOLDER] [--repeats N] [--write]
-    TORCH_PYTHON=... python benchmarks/speed.py --gpu
+    TORCH_PYTHON=... python benchmarks/speed.py [ROW...] [--photos FOLDER] [--write]
+    TORCH_PYTHON=... python benchmarks/speed.py --gpu [GROUP or ROW...]
+    python benchmarks/speed.py [ROW...] --against OTHER_CHECKOUT --no-pytorch
 
 Contenders take turns; after the first round only the best of PyTorch's settings goes on.
---write puts the rows that ran into docs/performance.md.
+Each of the GPU's groups is sized for under eight minutes on a cold machine.
 """
 
 import argparse
-import json
 import os
+import platform
 import re
-import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
-import numpy as np
-from input import repeat
-from PIL import Image
-from running import PEERS, alexnet, pytorch, run
+from contenders import DEFAULTS, OTHER, OURS, STOCK, TORCHVISION, Bench, Contenders
+from running import CHECKOUT, ENVIRONMENT
 
-from alexnet_jax.config import Model
+from alexnet_jax.config import Model, load_config
 from alexnet_jax.data.cores import cores
-from alexnet_jax.data.images import find_pictures
 from alexnet_jax.gpus import usable_gpus
-from alexnet_jax.model.variants import build_network
-from alexnet_jax.store.metrics import read_metrics
-from alexnet_jax.store.models import read_model
-from alexnet_jax.weights.files import write_weights
 
-HERE, WARM_UP = Path(__file__).parent, 2
-type Contenders = dict[str, Callable[[], list[float]]]  # each gives its rates, after warming up
-
-
-@dataclass
-class Bench:
-    scratch: Path
-    photos: Path | None
-    device: str
-    compiled: bool
-    defaults: bool
-    peak_bytes: int = 0
-
-    def fresh(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self.scratch))
-
-    @cached_property
-    def pictures(self) -> list[Path]:
-        """The user's, or 200 generated ones of ImageNet's usual size."""
-        if self.photos:
-            return find_pictures(self.photos)
-        rng, folder = np.random.default_rng(0), self.fresh()
-        for i in range(200):
-            (folder / str(i)).mkdir()
-            blur = Image.fromarray(rng.integers(0, 256, (20, 26, 3), np.uint8)).resize((500, 375))
-            grainy = (np.array(blur) + rng.normal(0, 8, (375, 500, 3))).clip(0, 255).astype(np.uint8)
-            Image.fromarray(grainy).save(folder / str(i) / "0.jpg", quality=95)
-        return find_pictures(folder)
-
-    def folder(self, count: int) -> Path:
-        if not (folder := self.scratch / f"{count}-files").exists():
-            repeat(self.pictures, folder, count)
-        return folder
-
-    @cached_property
-    def weights(self) -> Path:
-        """A file that torchvision loads too, whose classes include the pictures' folders."""
-        run, path = self.fresh(), self.scratch / "alexnet.safetensors"
-        self.train(run, "--model.variant", "torchvision", "--data", "synthetic", "--batch-size", 2, "--steps", 1)
-        names = sorted({picture.parent.name for picture in self.pictures})
-        write_weights(
-            replace(read_model(run), classes=(*names, *(f"other {i}" for i in range(len(names), 1000)))), path
-        )
-        return path
-
-    def train(self, out: Path, *flags: object) -> list[dict]:
-        places = "--out", out, "--pack-dir", self.scratch / "packs"
-        self.peak_bytes = alexnet("train", "--config", HERE / "plain_sgd.py", *places, *flags).peak_bytes
-        return [row for row in read_metrics(out) if "loss" in row]
-
-    def training(
-        self,
-        variant: str = "torchvision",
-        batch: int = 128,
-        *,
-        size: int | None = None,
-        precision: str = "float32",
-        processes: int = 1,
-        files: str | None = None,
-        window: int = 1,
-        windows: int = 5,
-    ) -> Contenders:
-        """Images/s in `windows` windows of `window` steps, after WARM_UP more. `files` is the pack's encoding."""
-        windows += WARM_UP
-        data = self.folder(max(2000, 20 * batch) if self.device == "cuda" else 2000) if files else None
-        flags = ["--model.variant", variant, "--model.image-size", size, "--batch-size", batch]
-        flags += ["--precision", precision, "--processes", processes, "--log-every", window]
-        flags += ["--data", data or "synthetic", "--input.encoding", files or "auto", "--input.val-fraction", 0]
-        network = build_network(
-            Model(variant, image_size=size), len({p.parent for p in self.pictures}) if files else 1000
-        )
-        rows = [
-            {"kind": type(node.layer).__name__, "layer": vars(node.layer), "input": node.input}
-            | {"edges": getattr(node.layer, "edges", None), "bias": "bias" in node.parameters}
-            for node in network.nodes
-        ]
-
-        def ours() -> list[float]:
-            logged = self.train(self.fresh(), *flags, "--stop-at", window * windows)
-            return [row["images_per_second"] for row in logged[WARM_UP:]]
-
-        def peer(tuned: bool = True, compiled: bool = False, workers: int = 0) -> list[float]:
-            settings = {"rows": rows, "batch": batch, "precision": precision, "processes": processes, "folder": data}
-            settings |= {"window": window, "windows": windows, "device": self.device, "store": self.fresh() / "store"}
-            done = pytorch("step.py", tuned, compiled=compiled, workers=workers, **settings)
-            return json.loads(done.output.splitlines()[-1])[WARM_UP:]
-
-        workers = cores() if files else 0
-        contenders: Contenders = {"ours": ours, "tuned": partial(peer, workers=workers)}
-        if self.compiled and not files:
-            contenders["compiled"] = partial(peer, compiled=True)
-        return contenders | ({"defaults": partial(peer, tuned=False, workers=workers)} if self.defaults else {})
-
-    def headline(self) -> Contenders:
-        stock = [sys.executable, PEERS / "stock_jax.py", 128, 3]
-        extra = {"stock JAX": lambda: json.loads(run(stock).output)[1:]} if self.defaults else {}
-        return self.training(windows=7) | extra
-
-    def whole_process(self, command: str, count: int) -> Contenders:
-        """Pictures/s from start to exit, with programs compiled before and nothing packed."""
-        path = self.folder(count) if count > 1 else self.pictures[0]
-
-        def ours() -> list[float]:
-            arguments = ["--data", path, "--pack-dir", self.fresh()] if command == "eval" else [path]
-            return [count / alexnet(command, self.weights, *arguments, "--json").seconds]
-
-        def peer(tuned: bool = True, workers: int = 0) -> list[float]:
-            return [count / pytorch("inference.py", tuned, weights=self.weights, path=path, workers=workers).seconds]
-
-        ours(), peer()
-        contenders: Contenders = {"ours": ours, "tuned": peer, "defaults": partial(peer, tuned=False)}
-        return contenders | ({"with workers": partial(peer, workers=cores())} if count > 1 else {})
-
-    def warm_logits(self) -> Contenders:
-        script = "import alexnet_jax, sys, timeit; m = alexnet_jax.load(sys.argv[1]);"
-        script += "print(timeit.repeat(lambda: m.logits(sys.argv[2]), number=1, repeat=60))"
-        peer = partial(pytorch, "inference.py", weights=self.weights, path=self.pictures[0], calls=60)
-        runs = {"ours": partial(run, [sys.executable, "-c", script, self.weights, self.pictures[0]])}
-        runs |= {"tuned": peer, "defaults": partial(peer, tuned=False)}
-        return {name: lambda go=go: [1 / s for s in json.loads(go().output)[20:]] for name, go in runs.items()}
-
-    def check_gpu(self) -> None:
-        """Speed means nothing unless the GPU computes what the CPU does, and learns."""
-        flags = "--data", "synthetic", "--batch-size", 16, "--stop-at", 6, "--log-every", 1, "--learning-rate", 0.03
-        gpu, cpu = (
-            np.diff([row["loss"] for row in self.train(self.fresh(), *flags, *on)])
-            for on in (["--precision", "bfloat16"], ["--fake-devices", 1])
-        )
-        # Any network starts at the log of the class count, so it is the changes that are compared.
-        assert np.linalg.norm(gpu - cpu) < 0.2 * np.linalg.norm(cpu), (gpu, cpu)
-        alexnet("train", "--config", "quickstart", "--out", out := self.fresh())
-        assert read_metrics(out)[-1]["top1"] >= 0.9
-        print(f"The loss changes by {gpu} here, and by {cpu} in float32 on the CPU. The quickstart learns.")
-
-
-# name: (description, target ratio, contenders)
-type Rows = dict[str, tuple[str, float, Callable[[Bench], Contenders]]]
-CPU: Rows = {
-    "step": ("Training step, `torchvision`, batch 128", 2.0, Bench.headline),
-    **{v: (f"The same, `{v}`", 2.0, partial(Bench.training, variant=v)) for v in ("paper", "caffe", "owt_bn")},
-    "small": ("The same, `small`", 2.0, partial(Bench.training, variant="small", window=4)),
-    "batch32": ("`torchvision`, batch 32", 1.5, partial(Bench.training, batch=32, window=2)),
-    "batch512": ("`torchvision`, batch 512", 1.5, partial(Bench.training, batch=512, windows=2)),
-    "untuned": ("`torchvision`, 160 pixels, batch 80", 1.5, partial(Bench.training, batch=80, size=160, window=2)),
-    "gloo64": ("Two processes of 64 images, against DDP", 2.0, partial(Bench.training, processes=2)),
-    "gloo16": (
-        "Two processes of 16 images, against DDP",
-        1.3,
-        partial(Bench.training, batch=32, processes=2, window=2),
-    ),
-    "files": (
-        "Training from JPEG files, after packing",
-        2.2,
-        partial(Bench.training, files="jpeg", window=3, windows=3),
-    ),
-    "bfloat16": ("bfloat16, against autocast", 1.1, partial(Bench.training, precision="bfloat16")),
-    "eval": ("`eval` of 2,000 files, whole process", 1.6, partial(Bench.whole_process, command="eval", count=2000)),
-    "folder": (
-        "`predict` of 200 files, whole process",
-        1.6,
-        partial(Bench.whole_process, command="predict", count=200),
-    ),
-    "logits": ("`.logits` of one file, warm", 1.0, Bench.warm_logits),
-    "one": ("`predict` of one file, whole process", 1.3, partial(Bench.whole_process, command="predict", count=1)),
+PAGE = CHECKOUT / "docs" / "performance.md"
+HEADINGS = {
+    "CPU": ["Row", "Work", "Ours", "Best peer", "PyTorch's defaults", "Stock JAX", "Ratio", "Our peak GB"],
+    "GPU": ["Row", "Work", "Ours", "Best peer", "Ratio"],
 }
-ON_GPU = partial(Bench.training, batch=1024, precision="bfloat16")
-GPU: Rows = {
-    "gpu-step": ("GPU: training step, bfloat16, batch 1,024", 1.3, partial(ON_GPU, window=40)),
-    "gpu-jpeg": ("GPU: training from a JPEG pack", 8.0, partial(ON_GPU, files="jpeg", window=2 * cores(), windows=2)),
-    "gpu-raw": ("GPU: training from a raw pack", 8.0, partial(ON_GPU, files="raw", window=2 * cores(), windows=2)),
+type Results = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    target: str
+    contenders: Callable[[Bench], Contenders]
+    needs_photos: bool = False
+
+
+def training(*arguments: object, **options: object) -> Callable[[Bench], Contenders]:
+    return lambda bench: bench.training(*arguments, **options)
+
+
+def whole_process(command: str, count: int, target: str) -> Row:
+    work = f"`{command}` of {f'{count:,} files' if count > 1 else 'one file'}, whole process"
+    return Row(work, target, partial(Bench.whole_process, command=command, count=count), needs_photos=True)
+
+
+CPU = {
+    "step": Row("Training step, `torchvision`, batch 128", "3×", Bench.headline),
+    "fit": Row("The same through `fit`, from plain Python", "0.9×", Bench.fit),
+    **{name: Row(f"Training step, `{name}`", "2×", training(Model(name))) for name in ("paper", "caffe", "owt_bn")},
+    "small": Row("Training step, `small`", "2×", training(Model("small"), window=4)),
+    "batch32": Row("`torchvision`, batch 32", "1.5×", training(batch=32, window=2)),
+    "batch512": Row("`torchvision`, batch 512", "1.5×", training(batch=512, windows=2)),
+    "untuned": Row(
+        "`torchvision`, 160 pixels, batch 80", "1.5×", training(Model("torchvision", image_size=160), 80, window=2)
+    ),
+    "gloo64": Row("Two processes of 64 images, against DDP", "2×", training(processes=2)),
+    "gloo16": Row("Two processes of 16 images, against DDP", "1.3×", training(batch=32, processes=2, window=2)),
+    "files": Row(
+        "Training from JPEG files, streamed from their pack", "2.2×", training(files=2000, window=3, windows=3), True
+    ),
+    "bfloat16": Row("bfloat16, against autocast", "1.1×", training(precision="bfloat16")),
+    "eval": whole_process("eval", 2000, "1.6×"),
+    "folder": whole_process("predict", 200, "1.6×"),
+    "logits": Row("`.logits` of one file, warm", "1×", Bench.warm_logits, needs_photos=True),
+    "one": whole_process("predict", 1, "1.3×"),
 }
 
+GPU_FILES, GPU_WINDOW = 20_000, 40_960  # images: a window lasts about half a second
+FULL_BATCH = {"batch": 1024, "precision": "bfloat16", "window": GPU_WINDOW // 1024}
 
-def measure(bench: Bench, name: str, repeats: int) -> str:
-    """A row of the table. The peer is whichever of PyTorch's settings did best."""
-    description, target, make = (CPU | GPU)[name]
-    contenders, bench.peak_bytes = make(bench), 0
-    rates = {contender: time() for contender, time in contenders.items()}
-    best = max(rates.keys() - {"ours", "stock JAX"}, key=lambda contender: statistics.median(rates[contender]))
-    for _ in range(repeats - 1):
-        for contender in ("ours", best):
-            rates[contender] += contenders[contender]()
-    middle = {contender: statistics.median(values) for contender, values in rates.items()}
-    print(f"{name}: " + ", ".join(f"{contender} {rate:.4g}" for contender, rate in middle.items()), file=sys.stderr)
 
-    def cell(contender: str) -> str:
-        if not (values := rates.get(contender)):
-            return ""
-        median, least, most = (f"{f(values):,.{2 * (max(values) < 10)}f}" for f in (statistics.median, min, max))
-        return f"{median} ({least}–{most})" if len(values) > 1 else median
+def gpu_step(name: str, model: Model, batch: int, target: str = "") -> Row:
+    step = training(model, batch, precision="bfloat16", window=GPU_WINDOW // batch)
+    return Row(f"Training step, {name}, batch {batch:,}", target, step)
 
-    cells = [f"`{name}`", description, cell("ours"), f"{cell(best)} {best}", cell("defaults"), cell("stock JAX")]
-    cells += [
-        f"**{middle['ours'] / middle[best]:.2f}**",
-        f"{target}",
-        f"{bench.peak_bytes / 1e9:.1f}" if bench.peak_bytes else "",
-    ]
+
+def streamed(encoding: str, target: str) -> Row:
+    step = training(files=GPU_FILES, encoding=encoding, windows=3, **FULL_BATCH)
+    return Row(f"Training from a `{encoding}` pack, `--input.place host`", target, step, needs_photos=True)
+
+
+GROUPS: dict[str, dict[str, Row]] = {
+    "check": {},
+    "torchvision": {
+        "torchvision-128": gpu_step("`torchvision`", TORCHVISION, 128, "1.5×"),
+        "torchvision-1024": gpu_step("`torchvision`", TORCHVISION, 1024, "2×"),
+    },
+    "lrn": {"lrn-1024": gpu_step("`torchvision` with LRN", Model("torchvision", lrn="paper"), 1024, "2.3×")},
+    **{
+        name: {f"{name}-{batch}": gpu_step(f"`{name}`", Model(name), batch) for batch in (128, 1024)}
+        for name in ("owt", "owt_bn", "paper")
+    },
+    "cifar10": {
+        "cifar10-256": gpu_step("`cifar10`'s network under SGD", load_config("cifar10").model, 256),
+        "cifar10-seconds": Row("The `cifar10` recipe: seconds in steps", "under 6", Bench.cifar_seconds),
+    },
+    "resident": {
+        "resident-raw": Row(
+            "Training from a `raw` pack, `--input.place device`",
+            "0.95×",
+            partial(Bench.resident, files=GPU_FILES, **FULL_BATCH),
+            needs_photos=True,
+        )
+    },
+    "streamed": {"streamed-jpeg": streamed("jpeg", "20,000"), "streamed-raw": streamed("raw", "60,000")},
+}
+GPU = {name: row for group in GROUPS.values() for name, row in group.items()}
+
+
+def best_peer(results: Results) -> str | None:
+    return max(results.keys() - {OURS, OTHER, STOCK}, key=lambda name: median(results[name]), default=None)
+
+
+def measure(contenders: Contenders, rounds: int) -> Results:
+    results = {name: time() for name, time in contenders.items()}
+    finalists = [name for name in contenders if name in (OURS, OTHER, best_peer(results))]
+    for name in finalists * (rounds - 1):
+        results[name] += contenders[name]()
+    return results
+
+
+def summary(values: list[float] | None) -> str:
+    if not values:
+        return ""
+    middle, least, most = (f"{f(values):,.{2 * (max(values) < 10)}f}" for f in (median, min, max))
+    return f"{middle} ({least}–{most})" if len(values) > 1 else middle
+
+
+def table_line(table: str, name: str, results: Results, peak_bytes: int) -> str:
+    row, peer = (CPU | GPU)[name], best_peer(results)
+    cells = {"Row": f"`{name}`", "Work": row.work, "Ours": summary(results[OURS])}
+    cells |= {"PyTorch's defaults": summary(results.get(DEFAULTS)), "Stock JAX": summary(results.get(STOCK))}
+    cells |= {"Our peak GB": f"{peak_bytes / 1e9:.1f}"} if peak_bytes else {}
+    if peer:
+        cells["Best peer"] = f"{summary(results[peer])} {peer}"
+        cells["Ratio"] = f"**{median(results[OURS]) / median(results[peer]):.2f}**"
+    return _joined([cells.get(heading, "") for heading in HEADINGS[table]])
+
+
+def _joined(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def write(name: str, row: str) -> None:
-    page = HERE.parent / "docs" / "performance.md"
-    text, count = re.subn(rf"(?m)^\| `{name}` \|.*$", lambda _: row, page.read_text())
-    page.write_text(text if count else text.replace("\n\n<!-- end of table -->", f"\n{row}\n\n<!-- end of table -->"))
+def caption(table: str) -> str:
+    """The machine and the libraries that are being timed."""
+    about = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    machine = f"{cores()} cores of {next(iter(re.findall(r'model name\s*: (.+)', about)), platform.machine())}"
+    if platform.machine() == "x86_64":
+        machine += f" {'with' if 'avx512f' in about else 'without'} AVX-512"
+    if table == "GPU":
+        cards = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True)
+        machine = f"one {cards.splitlines()[0]} and {machine}"
+    ask = "import importlib.metadata as metadata; print(metadata.version('torch'))"
+    torch = subprocess.check_output([os.environ["TORCH_PYTHON"], "-c", ask], text=True).strip()
+    return f"On {machine}, with jax {version('jax')} and PyTorch {torch}:"
+
+
+def with_line(page: str, table: str, heading: str, name: str, line: str) -> str:
+    """The page with this line in the table. Lines that were timed under another heading do not stay under this one."""
+    start, end = f"<!-- {table} table -->\n", f"\n<!-- end of {table} table -->"
+    before, _, rest = page.partition(start)
+    old, _, after = rest.partition(end)
+    kept = re.findall(r"(?m)^(\| `([^`]+)` \|.*)$", old) if heading in old.splitlines() else []
+    lines = {row: text for text, row in kept} | {name: line}
+    top = ["", heading, "", _joined(HEADINGS[table]), "|---" * len(HEADINGS[table]) + "|"]
+    return before + start + "\n".join([*top, *(lines[row] for row in CPU | GPU if row in lines), ""]) + end + after
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(CPU)}; with --gpu: {', '.join(GROUPS)}")
+    parser.add_argument("--gpu", action="store_true", help="the first GPU's rows; the group `check` tests its results")
+    parser.add_argument("--photos", type=Path, help="class folders of real JPEGs; default: generated ones")
+    parser.add_argument("--cifar", default="cifar10", metavar="DATA", help="CIFAR-10; default: its download")
+    parser.add_argument("--repeats", type=int, help="rounds; default: 2, or 1 on a GPU")
+    parser.add_argument("--quick", action="store_true", help="leave out torch.compile, PyTorch's defaults, stock JAX")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="time this checkout too, in turn with ours")
+    parser.add_argument("--no-pytorch", action="store_true", help="leave out PyTorch and stock JAX")
+    parser.add_argument("--write", action="store_true", help="put the rows into docs/performance.md")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(GROUPS | GPU if options.gpu else CPU):
+        parser.error(f"there is no row {unknown.pop()}")
+    if not options.no_pytorch and "TORCH_PYTHON" not in os.environ:
+        parser.error("set TORCH_PYTHON to a Python that has PyTorch, or give --no-pytorch")
+    if options.write and (options.no_pytorch or options.quick):
+        parser.error("--write needs PyTorch at its best, which --no-pytorch and --quick leave out")
+    if options.against and not (options.against / "alexnet_jax").is_dir():
+        parser.error(f"{options.against} is not a checkout of this project")
+    if options.gpu and not usable_gpus():
+        parser.error("--gpu needs an NVIDIA GPU, and the cuda or cuda12 extra")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(CPU | GPU))
-    parser.add_argument("--photos", type=Path, help="class folders of real JPEGs; default: generated ones")
-    parser.add_argument("--repeats", type=int, help="default: 2, or 1 on a GPU")
-    parser.add_argument("--gpu", action="store_true", help="check the GPU, then time its rows")
-    parser.add_argument("--quick", action="store_true", help="leave out torch.compile, PyTorch's defaults, stock JAX")
-    parser.add_argument("--write", action="store_true")
-    options = parser.parse_args()
-    if "TORCH_PYTHON" not in os.environ or set(options.rows) - set(CPU | GPU):
-        parser.error("set TORCH_PYTHON to a Python that has PyTorch, and name only rows that --help lists")
-    if options.gpu and not usable_gpus():
-        parser.error("--gpu needs an NVIDIA GPU and the cuda extra")
+    options = parse_options()
+    table, chosen = ("GPU", options.rows or list(GROUPS)) if options.gpu else ("CPU", options.rows or list(CPU))
+    names = [name for choice in chosen for name in GROUPS.get(choice, [choice])] if options.gpu else chosen
+    if options.gpu:  # PyTorch gets one too
+        ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    elif usable_gpus():
+        ENVIRONMENT["JAX_PLATFORMS"] = "cpu"
     with tempfile.TemporaryDirectory() as scratch:
-        full = not options.quick
-        bench = Bench(Path(scratch), options.photos, "cuda" if options.gpu else "cpu", full, full and not options.gpu)
-        if options.gpu:
+        bench = Bench(Path(scratch), "cuda" if options.gpu else "cpu", options.photos, options.cifar)
+        bench.against = options.against and options.against.resolve()
+        bench.pytorch, bench.quick = not options.no_pytorch, options.quick
+        if "check" in chosen:
             bench.check_gpu()
-        for name in options.rows or (GPU if options.gpu else CPU):
-            print(row := measure(bench, name, options.repeats or (1 if options.gpu else 2)), flush=True)
-            if options.write:
-                write(name, row)
+        for name in names:
+            row, bench.peak_bytes = (CPU | GPU)[name], 0
+            results = measure(row.contenders(bench), options.repeats or (1 if options.gpu else 2))
+            everyone = "; ".join(f"{who} {summary(values)}" for who, values in results.items())
+            print(f"{name}: {everyone}. Target: {row.target or 'none'}", file=sys.stderr)
+            print(line := table_line(table, name, results, bench.peak_bytes), flush=True)
+            if OTHER in results:
+                print(f"{name}: {median(results[OURS]) / median(results[OTHER]):.2f} × {options.against}", flush=True)
+            if options.write and row.needs_photos and not options.photos:
+                print(f"{name} was not written: the table is of real photos. Give --photos.", file=sys.stderr)
+            elif options.write:
+                PAGE.write_text(with_line(PAGE.read_text(), table, caption(table), name, line))
 
 
 if __name__ == "__main__":
