@@ -14,9 +14,8 @@ from alexnet_jax.data.copies import copy_groups
 from alexnet_jax.data.dataset import Dataset, Split, open_dataset
 from alexnet_jax.data.sources.listing import some
 from alexnet_jax.errors import UserError
-from alexnet_jax.inference.classifier import Classifier
 from alexnet_jax.inference.pictures import batch_for, view_batches
-from alexnet_jax.inference.suspects import describe, doubts
+from alexnet_jax.inference.suspects import Describer, doubts
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.store.models import read_model
 from alexnet_jax.store.seen import read_seen
@@ -110,7 +109,7 @@ def check_dataset(dataset: Dataset, trained: Trained | None) -> Check:
         firsts = {photo.label: photo for photo in reversed(group)}
         stand_in |= {photo: firsts[photo.label] for photo in group}
     distinct = sorted((p for p in photos.values() if stand_in.get(p, p) is p), key=lambda p: p.file)
-    verdicts = _verdicts(distinct, dataset.classes, Classifier(trained)) if trained else {}
+    verdicts = _verdicts(distinct, dataset.classes, Describer(trained)) if trained else {}
     doubted = [(photo, *verdicts[s]) for photo in photos.values() if (s := stand_in.get(photo, photo)) in verdicts]
     sizes, distinct_sizes = (Counter(photo.label for photo in each) for each in (photos.values(), distinct))
     return Check(
@@ -123,14 +122,14 @@ def check_dataset(dataset: Dataset, trained: Trained | None) -> Check:
     )
 
 
-def _verdicts(photos: list[Photo], classes: tuple[str, ...], model: Classifier) -> dict[Photo, tuple[str, float]]:
+def _verdicts(photos: list[Photo], classes: tuple[str, ...], describe: Describer) -> dict[Photo, tuple[str, float]]:
     """For each photo that looks like another class: that class, and the doubt."""
     numbers = {name: number for number, name in enumerate(classes)}
     labels = np.array([numbers[photo.label] for photo in photos])
     with progress("Checking labels", len(photos)) as advance:
 
         def features(indices: np.ndarray) -> Iterator[np.ndarray]:
-            for rows in describe(model, view_batches([photos[i] for i in indices], Photo.view, batch_for(len(photos)))):
+            for rows in describe(view_batches([photos[i] for i in indices], Photo.view, batch_for(len(photos)))):
                 advance(len(rows))
                 yield rows
 

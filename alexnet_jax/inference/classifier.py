@@ -122,7 +122,7 @@ class Classifier:
             for batch, result in fetched((batch, compute(*self.place(batch.views))) for batch in batches):
                 yield batch, jax.tree.map(itemgetter(slice(len(batch.items))), result)
 
-    def place(self, views: np.ndarray) -> tuple[Forward, Weights, jax.Array]:
+    def place(self, views: np.ndarray | jax.Array) -> tuple[Forward, Weights, jax.Array]:
         """The forward pass, the weights and the views, on as many of this process's devices as divide the views."""
         count = math.gcd(len(views), jax.local_device_count())
         if count not in self._placed:

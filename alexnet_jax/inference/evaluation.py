@@ -1,11 +1,13 @@
 """Scoring a model, or an ensemble, on labelled data: every image once, and none that it trained on."""
 
 import math
+import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from alexnet_jax.allocator import scratch_kept
-from alexnet_jax.config import Input
+from alexnet_jax.config import Input, Preprocessing
 from alexnet_jax.console import note, progress
 from alexnet_jax.data.dataset import NoSuchSplit, Split, open_evaluation
+from alexnet_jax.data.memory import in_memory_split, is_in_memory
 from alexnet_jax.data.names import display_name
 from alexnet_jax.data.sources.listing import some
 from alexnet_jax.errors import UserError
@@ -50,7 +53,7 @@ class Evaluation:
 
 def evaluate(
     models: Model | Sequence[Model],
-    data: str | Path,
+    data: Any,
     *,
     split: str | None = None,
     ten_crop: bool = False,
@@ -63,28 +66,16 @@ def evaluate(
     """Score a model, or the mean probabilities of several, on anything that can be trained on.
 
     Args:
+        data: a path or a name, whose labels are matched by name; or images in memory, labelled by the model's numbers.
         split: by default val, or else test, or else every image. If the data lacks it, the images that the run
             held out under that name. "train" implies `include_trained`.
         include_trained: also score the images that a model trained on.
         input: how to read the data. By default as the run read it, if it is the run's own.
     """
     members = [m if isinstance(m, Classifier) else load(m) for m in _listed(models)]
-    data, classes = str(data), _common_classes(members)
-    seen = [read_seen(model.source, data) if model.source else {} for model in members]
-    input = input or _own_input(members[0], data)
-
-    def open_split(split: str | None) -> list[tuple[tuple[str, ...], Split]]:
-        needs = [model.preprocessing for model in members]
-        options: dict[str, Any] = {"split": split, "pack_dir": pack_dir, "input": input}
-        opened = {p: open_evaluation(data, resize=p.resize, levels=p.levels, **options) for p in dict.fromkeys(needs)}
-        return [opened[p] for p in needs]
-
-    try:
-        opened, lacking = open_split(split), None
-    except NoSuchSplit as error:
-        if split == "train" or not any(model.source and run_of(model.source) for model in members):
-            raise
-        opened, lacking = open_split("train"), error
+    classes, place = _common_classes(members), None if is_in_memory(data) else os.fspath(data)
+    seen = [read_seen(model.source, place) for model in members]
+    opened, lacking = _open(members, data, split, input, pack_dir)
     names, images = opened[0]
     seen = [known or seen_by_name(model.source, images) for known, model in zip(seen, members, strict=True)]
 
@@ -123,6 +114,34 @@ def evaluate(
     return Evaluation(
         scores, dict(unknown), left_out, int((scored & trained).sum()), all(seen), "val" if chosen else None
     )
+
+
+def _open(
+    models: Sequence[Classifier], data: Any, split: str | None, input: Input | None, pack_dir: str | None
+) -> tuple[list[tuple[Sequence[str], Split]], NoSuchSplit | None]:
+    """The data's classes and images, as each model takes them.
+
+    If the data lacks `split`, a run may have held it out: then the training images are opened, and the refusal kept.
+    """
+
+    @cache
+    def open_for(preprocessing: Preprocessing, split: str | None) -> tuple[Sequence[str], Split]:
+        resize, levels, classes = preprocessing.resize, preprocessing.levels, models[0].classes
+        if is_in_memory(data):
+            if split:
+                raise UserError("Images in memory have no splits. Leave out split.")
+            return classes, in_memory_split(data, resize=resize, classes=len(classes))
+        path = os.fspath(data)
+        reading = input or _own_input(models[0], path)
+        return open_evaluation(path, resize=resize, split=split, pack_dir=pack_dir, input=reading, levels=levels)
+
+    try:
+        return [open_for(model.preprocessing, split) for model in models], None
+    except NoSuchSplit as refusal:
+        if split != "train" and any(run_of(model.source) for model in models):
+            with suppress(UserError):
+                return [open_for(model.preprocessing, "train") for model in models], refusal
+        raise
 
 
 def match_labels(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
@@ -174,16 +193,17 @@ def _common_classes(models: Sequence[Classifier]) -> list[str]:
 
 
 def _own_input(model: Classifier, data: str) -> Input:
-    if model.source and (folder := run_of(model.source)):
-        config = read_record(folder).config
-        if config.data and Path(config.data).resolve() == Path(data).expanduser().resolve():
-            return config.input
+    if folder := run_of(model.source):
+        with suppress(UserError):  # a model opens whatever has become of its config
+            config = read_record(folder).config
+            if config.data and Path(config.data).resolve() == Path(data).expanduser().resolve():
+                return config.input
     return Input()
 
 
 def _was_chosen(model: Classifier) -> bool:
     """An unfinished run gives its best checkpoint on validation."""
-    folder = model.source and run_of(model.source)
+    folder = run_of(model.source)
     return bool(folder and read_results(folder).get("chosen_on", "val"))
 
 

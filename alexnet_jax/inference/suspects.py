@@ -8,6 +8,7 @@ h the image's leverage, it is (p − h t) / (1 − h). Past `LANDMARKS` images t
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,10 +20,12 @@ from alexnet_jax.inference.explanation import feature_maps
 from alexnet_jax.inference.forward import Forward
 from alexnet_jax.inference.pictures import Batch
 from alexnet_jax.model.layers import Network
-from alexnet_jax.model.trained import Weights
+from alexnet_jax.model.trained import Trained, Weights
 from alexnet_jax.ops.pooling import average_to, max_pool
+from alexnet_jax.parallel.sharded import own
 
 LAYERS, GRID = 3, 3  # an image's features are the last three convolutions' maps, averaged to 3 × 3
+SMALL_SIDE = 128  # pixels
 RIDGE = 0.3
 LANDMARKS = 2048
 CHUNK = 1024  # images
@@ -30,14 +33,28 @@ CHUNK = 1024  # images
 type Features = Callable[[np.ndarray], Iterable[np.ndarray]]  # from images' numbers to their features, in batches
 
 
-def describe(model: Classifier, batches: Iterable[Batch]) -> Iterator[np.ndarray]:
-    """Each batch's features (images, units): the sum of those of the image and of its mirror image."""
-    names = tuple(feature_maps(model.network)[-LAYERS:])
+class Describer:
+    """An image's features: those of its central crop, and those of its whole view and mirror image at a smaller size.
 
-    def compute(forward: Forward, weights: Weights, views: jax.Array) -> list[jax.Array]:
-        return [forward.layers(weights, each, names, _pooled) for each in (views, jnp.flip(views, 2))]
+    The second part makes up for photos that are small or blurred.
+    """
 
-    return (plain + mirrored for _, (plain, mirrored) in model.over(batches, compute))
+    def __init__(self, trained: Trained) -> None:
+        network = trained.network
+        trunk = replace(trained, params=own(network.trunk_nodes, trained.params))
+        self.names, self.side = tuple(feature_maps(network)[-LAYERS:]), min(network.image_size, SMALL_SIDE)
+        self.model = Classifier(trunk)
+        self.small = Classifier(replace(trunk, network=replace(network, image_size=self.side)))
+
+    def __call__(self, batches: Iterable[Batch]) -> Iterator[np.ndarray]:
+        """Each batch's features, (images, units)."""
+        for _, (crop, whole, mirrored) in self.model.over(batches, self._compute):
+            yield np.hstack([_unit(crop), _unit(whole + mirrored)])
+
+    def _compute(self, forward: Forward, weights: Weights, views: jax.Array) -> list[jax.Array]:
+        small = jax.image.resize(views, (len(views), self.side, self.side, 3), "bilinear")
+        passes = [(forward, weights, views), self.small.place(small), self.small.place(jnp.flip(small, 2))]
+        return [each.layers(weights, views, self.names, _pooled) for each, weights, views in passes]
 
 
 def _pooled(_: Network, outputs: dict[str, jax.Array]) -> jax.Array:

@@ -23,8 +23,9 @@ def page_path(data: str, out: Path | None = None) -> Path:
     return out
 
 
-def write_check(check: Check, title: str, path: Path) -> None:
+def write_check(check: Check, data: str, path: Path) -> None:
     """The page holds photos and their names, so only its owner can read it."""
     earlier_page(path)
+    title = Path(data).expanduser().resolve().name
     page = TEMPLATES.get_template("check.html").render(check=check, title=title, tiny=TINY, findings=findings)
     write_page(path, page, owner_only=True)

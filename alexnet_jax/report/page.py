@@ -94,17 +94,20 @@ def _setting(key: str, value: Any) -> Any:
 
 
 def _model_sections(run: Run, dataset: Dataset | None, earlier: str) -> Markup:
-    """All that rests on the weights. If the data is gone, an earlier page on the same weights stands in."""
+    """All that rests on the weights. If data is missing, an earlier page on the same weights stands in."""
+    splits = dataset.splits if dataset else {}
+    if not (complete := dataset and dataset.fingerprint == run.record.fingerprint):
+        splits = {name: split for name, split in splits.items() if name != "val"}  # `fit` was given another
     try:
         trained = read_model(run.folder)
         stamp = xxhash.xxh3_64_hexdigest(trained.params[CLASSIFIER]["kernel"].tobytes())
-        if not dataset and (kept := re.search(f"<!-- {stamp} -->.*?<!-- {stamp} -->", earlier, re.DOTALL)):
+        if not complete and (kept := re.search(f"<!-- {stamp} -->.*?<!-- {stamp} -->", earlier, re.DOTALL)):
             note("The figures that need images are kept from the earlier report.")
             return Markup(kept[0])
-        split = next((name for name in ("val", "test") if name in (dataset.splits if dataset else run.scores)), "")
+        split = next((name for name in ("val", "test") if name in (splits or run.scores)), "")
         train = held = None
         if dataset:
-            train, held = probe(Classifier(trained), dataset.splits["train"], dataset.splits.get(split))
+            train, held = probe(Classifier(trained), splits["train"], splits.get(split))
     except UserError as error:
         return Markup('<p class="absent">The run has no model to show. {}</p>').format(private(error))
     first = next((node for node in trained.network.nodes if isinstance(node.layer, Conv)), None)
@@ -121,7 +124,7 @@ def _model_sections(run: Run, dataset: Dataset | None, earlier: str) -> Markup:
         confusions=findings.confusions(run.scores.get(split, {}).get("confusions"), held),
         check=_check_labels(run, dataset) if dataset and run.record.config.init else None,
     )
-    return Markup(f"<!-- {stamp} -->\n{sections}\n<!-- {stamp} -->" if dataset else sections)
+    return Markup(f"<!-- {stamp} -->\n{sections}\n<!-- {stamp} -->" if complete else sections)
 
 
 def _check_labels(run: Run, dataset: Dataset) -> Check | Markup:

@@ -22,12 +22,12 @@ def write_seen(folder: Path, digests: Mapping[str, np.ndarray], inherited_from: 
     What the run is already recorded to have trained on is kept.
     """
     seen = {split: np.asarray(values, np.uint64) for split, values in digests.items()}
-    seen = _with_training(seen, _stored(folder), read_seen(inherited_from) if inherited_from else {})
+    seen = _with_training(seen, _stored(folder), read_seen(inherited_from))
     with atomic(folder / SEEN) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **seen)
 
 
-def read_seen(model: str | Path, data: str | None = None, _heirs: tuple[Path, ...] = ()) -> Seen:
+def read_seen(model: str | Path | None, data: str | None = None, _heirs: tuple[Path, ...] = ()) -> Seen:
     """Empty if the model does not say.
 
     A run of format 1 has no such file. Its data is looked for where it was, in the cache, and at `data`.
@@ -37,19 +37,17 @@ def read_seen(model: str | Path, data: str | None = None, _heirs: tuple[Path, ..
         return {}
     if (folder / SEEN).exists():
         return _stored(folder)
-    record = read_record(folder)
-    for place in dict.fromkeys(filter(None, (record.config.data, data))):
+    for place in (None, data) if data else (None,):
         with suppress(UserError):
+            record = read_record(folder)
             seen = {name: split.digests for name, split in run_data(record, place).splits.items()}
-            return _with_training(
-                seen, read_seen(init, data, (*_heirs, folder)) if (init := record.config.init) else {}
-            )
+            return _with_training(seen, read_seen(record.config.init, data, (*_heirs, folder)))
     return {}
 
 
 def seen_by_name(model: str | Path | None, images: Split) -> Seen:
     """The last resort for format 1: beside the files that split.json holds out, all others count as trained on."""
-    folder = run_of(model) if model else None
+    folder = run_of(model)
     if folder is None or not (folder / SPLIT).exists():
         return {}
     names = np.array([images.name(index) for index in range(len(images))], object)
@@ -62,8 +60,10 @@ def seen_by_name(model: str | Path | None, images: Split) -> Seen:
     return {split: images.digests[rows] for split, rows in found.items()}
 
 
-def run_of(model: str | Path) -> Path | None:
+def run_of(model: str | Path | None) -> Path | None:
     """The run folder that a MODEL is, or whose own model file it is."""
+    if model is None:
+        return None
     path = Path(model).expanduser().resolve()
     folder = path.parent if path.name == MODEL else path
     return folder if (folder / CONFIG).is_file() and any((folder / name).exists() for name in (SEEN, SPLIT)) else None

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from alexnet_jax import UserError
 from alexnet_jax.config import Input
@@ -45,6 +46,12 @@ def test_every_image_counts_once_and_as_predict_has_it(model, hard, batch_size, 
     right = [top[0]["label"] == path.parent.name for top, path in zip(model.predict(files), files, strict=True)]
     scores = evaluate(model, hard, batch_size=batch_size, workers=workers).scores
     assert (scores.count, scores.top1) == (101, np.mean(right)) and 0.1 < scores.top1 < 0.9
+
+
+def test_images_in_memory_score_as_their_files_do(model, hard):
+    files = sorted(hard.rglob("*.png"))
+    arrays = np.stack([Image.open(path) for path in files]), [model.classes.index(path.parent.name) for path in files]
+    assert evaluate(model, arrays) == evaluate(model, hard)
 
 
 def test_labels_are_matched_by_name(model, photos, tmp_path, capsys):

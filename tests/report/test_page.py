@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 
 from alexnet_jax.config import Input, Model, Stage
 from alexnet_jax.data.dataset import open_dataset
+from alexnet_jax.data.memory import in_memory_split
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.checking import check
 from alexnet_jax.inference.classifier import load
@@ -22,7 +24,7 @@ from alexnet_jax.report import probe
 from alexnet_jax.report.curves import draw
 from alexnet_jax.report.page import write_report
 from alexnet_jax.report.run import read_runs
-from alexnet_jax.store.folder import RESULTS, write_json
+from alexnet_jax.store.folder import RESULTS, read_record, write_json, write_record
 from tests.report.folders import SIDE, write_images, write_run
 
 CLASSES = ["$x^$", "<script>", "猫"]  # sorted
@@ -293,6 +295,16 @@ def test_a_score_that_chose_the_model_says_so_and_no_class_vanishes(tmp_path, da
     page = report(tmp_path)
     assert "val, 4 images * 75.0% top-1, test, 4 images 150" in text(page) and "* The model was chosen" in text(page)
     assert [row[4:] for row in table(section(page, "confusions"))] == [["3", "100%"], ["0", "not scored"], ["1", "0%"]]
+
+
+def test_validation_images_that_were_given_apart_are_not_replaced_by_the_datas_own(tmp_path, data):
+    other = in_memory_split((np.zeros((1, SIDE, SIDE, 3), np.uint8), [0]), resize=SIDE, classes=3)
+    given = open_dataset(str(data), Input(), resize=SIDE).with_validation(other)
+    run = write_run(tmp_path / "run", data)
+    write_record(run, replace(read_record(run), fingerprint=given.fingerprint))
+    assert "holds no images out" in section(report(run), "examples")
+    full = section(report(run, data=given), "examples")
+    assert images(full) and section(report(run), "examples") == full
 
 
 def test_a_run_on_images_in_memory_needs_no_data(tmp_path):
