@@ -24,7 +24,7 @@ FEW = 5  # so many near-copies may well be all of a class
 
 def sketch(image: Image.Image, size: tuple[int, int] | None = None) -> bytes:
     """A `SKETCH` of an RGB picture. `size` stands in for its own."""
-    small = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
+    small = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=8)
     return small.convert("L").tobytes() + small.reduce(SIDE // 2).tobytes() + struct.pack("<2I", *size or image.size)
 
 
@@ -117,7 +117,7 @@ def _alike(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """
     side = np.minimum(a["size"].min(1), b["size"].min(1)).clip(1)
     same_size = ((a["size"] == b["size"]) & (a["size"] != UNKNOWN)).all(1)
-    allowed = np.where(same_size, 1 + 70 / side, 2 + 160 / side)  # grey levels
+    allowed = np.where(same_size, 1.25 + 60 / side, 2.5 + 150 / side)  # grey levels
     contrast = np.minimum(a["grey"].std(1, np.float32), b["grey"].std(1, np.float32))
     grey, colour = (abs(a[part].astype(np.int32) - b[part]) for part in ("grey", "colour"))
     close = np.sqrt((grey * grey).mean(1)) <= np.minimum(allowed, contrast / 4)
