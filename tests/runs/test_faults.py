@@ -1,6 +1,7 @@
 """The real command, under signals, kills, a full disk and several processes."""
 
 import os
+import pty
 import random
 import signal
 import subprocess
@@ -11,10 +12,10 @@ import psutil
 import pytest
 
 from alexnet_jax import train
-from alexnet_jax.config import override
 from alexnet_jax.store.folder import checkpoint_steps
-from tests import tiny
+from tests import smooth, tiny
 from tests.data.miniatures import load
+from tests.smooth import SMOOTH
 from tests.tiny import TINY, assert_same_run, finish, losses, run_command, start, wait_for_step
 
 pytestmark = pytest.mark.slow
@@ -42,6 +43,58 @@ def test_a_signal_saves_and_a_second_run_is_refused(photos, tmp_path, number, pr
     step = checkpoint_steps(tmp_path)[0]
     assert process.returncode == 128 + number and "Traceback" not in said
     assert f"saved at step {step:,}. Run the same command" in said and len(losses(tmp_path)) == step
+
+
+@pytest.mark.parametrize(
+    "number, processes, output",
+    [(signal.SIGINT, 2, "pipe"), (signal.SIGTERM, 1, "pipe"), (signal.SIGHUP, 1, "terminal")],
+)
+def test_a_signal_saves_although_nobody_is_left_to_read_the_output(photos, tmp_path, number, processes, output):
+    reader, writer = os.pipe() if output == "pipe" else pty.openpty()
+    flags = *ENDLESS[:4], "--config", smooth.__file__, "--processes", processes
+    process = start(photos, tmp_path, *flags, stdout=writer, stderr=writer)
+    os.close(writer)
+    try:
+        while (
+            b"step" not in os.read(reader, 2**16) or not (tmp_path / "metrics.jsonl").exists() or not losses(tmp_path)
+        ):
+            pass
+        os.close(reader)
+        os.killpg(process.pid, number)
+    finally:
+        finish(process, 30)
+    assert process.returncode == 128 + number and checkpoint_steps(tmp_path) == [len(losses(tmp_path))]
+
+
+def test_a_hang_up_that_nohup_has_ignored_stays_ignored(photos, tmp_path, no_report):
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        train(SMOOTH, data=photos, out=tmp_path, callbacks=[lambda row: signal.raise_signal(signal.SIGHUP)])
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+    assert len(losses(tmp_path)) == SMOOTH.steps
+
+
+SLOW_COMPILER = """
+import ctypes, os, signal, sys, jax
+from alexnet_jax.cli.main import run, main
+
+def compile_for_ever(self, usual=jax.stages.Lowered.compile):
+    if "jit_step" in self.as_text()[:40]:
+        os.kill(os.getpid(), signal.SIGTERM)
+        while True:  # in C, as XLA is
+            ctypes.CDLL(None).sleep(100)
+    return usual(self)
+
+jax.stages.Lowered.compile = compile_for_ever
+sys.exit(main())
+"""
+
+
+def test_a_signal_does_not_wait_for_the_compiler(photos, tmp_path):
+    flags = "train", "--config", tiny.__file__, "--data", photos, "--out", tmp_path
+    done = subprocess.run([sys.executable, "-c", SLOW_COMPILER, *flags], capture_output=True, text=True, timeout=90)
+    assert done.returncode == 143 and "Stopped before the first step" in done.stderr
 
 
 def test_kills_at_random_moments_change_nothing(photos, finished_run, tmp_path):
@@ -114,17 +167,13 @@ def test_a_full_disk_leaves_the_last_checkpoint(photos, finished_run, tmp_path, 
     assert losses(tmp_path)[1:] == losses(finished_run)[10:]
 
 
-def test_two_processes_give_the_losses_of_one(photos, finished_run, tmp_path):
-    run_command(photos, tmp_path, "--processes", 2, "--mesh.layout", "row")
-    assert losses(tmp_path)[:15] == pytest.approx(losses(finished_run)[:15], rel=1e-3)
+@pytest.mark.parametrize("place", ["device", "host"])
+def test_a_run_moves_from_eight_devices_to_two_processes_and_has_the_losses_of_one(photos, smooth_run, tmp_path, place):
+    train(SMOOTH, data=photos, out=tmp_path, fake_devices=8, mesh={"layout": "row"}, stop_at=4)
+    flags = "--config", smooth.__file__, "--processes", 2, "--mesh.layout", "column", "--input.place", place
+    run_command(photos, tmp_path, *flags)
+    assert losses(tmp_path) == pytest.approx(losses(smooth_run), rel=1e-5)
     assert (tmp_path / "model.safetensors").exists()
-
-
-def test_a_run_moves_from_eight_devices_to_two_processes_to_one_device(photos, finished_run, tmp_path):
-    train(override(TINY, {"mesh.layout": "row"}), data=photos, out=tmp_path, fake_devices=8, stop_at=4)
-    run_command(photos, tmp_path, "--processes", 2, "--mesh.layout", "column", "--stop-at", 8)
-    train(TINY, data=photos, out=tmp_path, stop_at=12)
-    assert losses(tmp_path) == pytest.approx(losses(finished_run)[:12], rel=1e-3)
 
 
 @pytest.mark.parametrize("victim", ["worker", "launcher"])
