@@ -75,9 +75,9 @@ def finish(process, seconds=120):
         process.kill()
 
 
-def run_command(data, out, *flags):
+def run_command(data, out, *flags, seconds=120):
     process = start(data, out, *flags)
-    errors = finish(process)
+    errors = finish(process, seconds)
     assert process.returncode == 0, errors
     return errors
 

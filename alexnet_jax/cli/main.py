@@ -34,7 +34,7 @@ class Parser(argparse.ArgumentParser):
 def main(arguments: list[str] | None = None) -> int:
     """The process's entry point, and its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    if arguments[:1] in (["train"], ["eval"], ["plan"], ["study"], ["predict"]):
+    if arguments[:1] in (["train"], ["eval"], ["plan"], ["study"], ["predict"], ["check"]):
         restart_tuned()
     try:
         status = run(arguments)

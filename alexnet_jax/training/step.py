@@ -263,7 +263,8 @@ class Step:
 
     def trace(self, cut: Cut, inputs: Any) -> jax.stages.Traced:
         """For inputs of these shapes and shardings."""
-        controls = Controls(np.uint32(0), np.zeros(RATES, np.float32), np.zeros(self.sharded.mesh.size, np.int32))
+        requests = jax.ShapeDtypeStruct((self.sharded.mesh.size,), np.int32)
+        controls = Controls(np.uint32(0), np.zeros(RATES, np.float32), requests)
         return self.jit(cut).trace(self.state_shapes, self.blank_tally(), inputs, controls)
 
 
