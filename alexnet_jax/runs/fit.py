@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax import P
 
+from alexnet_jax import allocator
 from alexnet_jax.config import Config, changed
 from alexnet_jax.console import console, note
 from alexnet_jax.data import cache
@@ -67,7 +68,7 @@ def fit(
     options |= {"loss": loss, "transform": transform, "callbacks": callbacks}
     config = changed(Config(), options | ({} if layout is None else {"mesh.layout": layout}))
 
-    with ExitStack() as stack:
+    with allocator.tuned(), ExitStack() as stack:
         with handling_stops(stop_now):  # there is nothing to save yet
             cluster.join_slurm()
             devices = cluster.start(config.fake_devices, config.mesh.cpu_devices)

@@ -180,6 +180,8 @@ class Loop:
 
     def between_steps(self, stage: PlannedStage, save: bool = False) -> None:
         progress, step, split = self.progress, self.progress.step, self.validator.watched
+        if step == 0:
+            return
         plateau, evaluate, checkpoint = (due == step for due in self.due(stage, step - 1))
         if evaluate and split and progress.evaluated < step > stage.steps.start:
             with self.stops.saving_first():

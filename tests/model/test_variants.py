@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 
-from alexnet_jax.config import Model
+from alexnet_jax.config import Augment, Model
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import LRN, AverageTo, BatchNorm, Conv, Dense, Network, Pool, Tanh
 from alexnet_jax.model.module import AlexNet, init_weights, weight_shapes
@@ -140,8 +140,8 @@ def test_bfloat16_gives_the_exact_update_to_its_own_precision(kernels):
         Dense(16),
         Tanh(),
     ]
-    network = AlexNet(table, classes=10, image_size=16).network
-    loss, update = one_update(make_step(network, precision="bfloat16", kernels=kernels))
+    network, still = AlexNet(table, classes=10, image_size=16).network, Augment(flip=False)
+    loss, update = one_update(make_step(network, precision="bfloat16", kernels=kernels, augmentation=still))
     assert all(x.dtype == np.float32 for x in jax.tree.leaves(update))
-    assert_close((loss, update), exact := one_update(make_step(network, kernels=REFERENCE)), 0.04)
+    assert_close((loss, update), exact := one_update(make_step(network, kernels=REFERENCE, augmentation=still)), 0.04)
     assert abs(loss - exact[0]) > 1e-5

@@ -103,12 +103,13 @@ def test_a_run_that_another_finishes_meanwhile_is_not_taken_for_ones_own(smooth_
 
 
 def test_a_paused_run_keeps_its_images_when_a_class_is_added_and_says_why_if_it_cannot(
-    photos, smooth_run, tmp_path, capsys
+    photos, smooth_run, tmp_path, capsys, monkeypatch
 ):
     data = shutil.copytree(photos, tmp_path / "data")
     options = {"data": data, "out": tmp_path / "run", "pack_dir": tmp_path / "packs"}
     train(SMOOTH, stop_at=5, **options)
     write_colours(data / "train", 3, colours={"white": 250})
+    monkeypatch.setenv("ALEXNET_CACHE", str(tmp_path / "empty"))
     with pytest.raises(UserError, match="new classes: white"):
         train(SMOOTH, **options | {"pack_dir": tmp_path / "elsewhere"})
     assert_same_run(train(SMOOTH, **options), smooth_run)
