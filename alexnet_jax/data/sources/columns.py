@@ -4,25 +4,25 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 from alexnet_jax.config import Input, flag
 from alexnet_jax.data.sources import naming
 from alexnet_jax.data.sources.listing import COLUMN_FIELDS, Unclear, some
-from alexnet_jax.data.sources.naming import split_of, subject, words
+from alexnet_jax.data.sources.naming import (
+    FILE_WORDS,
+    LABEL_HEADS,
+    SPLIT_HEADS,
+    is_remark,
+    names_labels,
+    split_of,
+    subject,
+    words,
+)
 from alexnet_jax.data.sources.tables import PICTURE_NAME, Index, Table, names_no_picture, spread
 from alexnet_jax.errors import UserError
 
-LABEL_HEADS = ("label", "labels", "labelname", "classname", "class", "classes", "category", "target")
-LABEL_WORDS = {*LABEL_HEADS, "diagnosis", "dx", "species", "breed", "choice", "choices", "cls"}
-SPLIT_HEADS = ("split", "set", "subset", "dataset", "partition")
-FILE_WORDS = {*naming.PICTURE_WORDS, "file", "filename", "fname", "path", "filepath"}
-REMARK_WORDS = {  # in the headings of columns that are about a picture, and not about what it shows
-    *("width", "height", "size", "bytes", "channels", "format", "hash", "md", "sha", "checksum", "index", "unnamed"),
-    *("url", "link", "source", "license", "licence", "copyright", "credit", "author", "photographer", "owner"),
-    *("date", "time", "timestamp", "year", "camera", "location", "latitude", "longitude", "annotator", "patient"),
-    *("caption", "description", "comment", "comments", "note", "notes", "fold", "bbox"),
-}
 TRUTHS = {
     **dict.fromkeys(["1", "1.0", "true", "yes", "y", "t"], True),
     **dict.fromkeys(["0", "0.0", "false", "no", "n", "f", ""], False),
@@ -91,11 +91,12 @@ def file_column(table: Table, index: Index) -> int:
 
     rivals = list(filter(disagrees, fitting))
     numbers = [int(cell) for cell in hits[best] if cell.isdecimal() and len(cell) < 10]
-    if len(numbers) == len(hits[best]) and max(numbers) - min(numbers) < 2 * len(table.rows) and not is_headed(best):
+    if len(numbers) == len(hits[best]) and max(numbers) - min(numbers) < 2 * len(table.rows):
         named = (i for i in columns if has_suffixes(i) or (is_headed(i) and len({row[i] for row in rows}) >= most))
+        named = (i for i in named if is_headed(i) or not is_headed(best))
         rivals += [i for i in named if not hits[i] and not _repeats_cell(rows, i, best)]
     if rivals:
-        raise UserError(
+        raise (UserError if any(map(names_labels, table.head)) else Unclear)(  # or it may be about something else
             f"The pictures of {table.name} could be named by its column {table.heading(best)} ({rows[0][best]}) or "
             f"{table.heading(rivals[0])} ({rows[0][rivals[0]]}). Choose with --input.file-column."
         )
@@ -105,14 +106,6 @@ def file_column(table: Table, index: Index) -> int:
 def _repeats_cell(rows: list[list[str]], column: int, number: int) -> bool:
     """Whether each row's number comes again in this column, as 7 does in `https://host/full_7.jpg`."""
     return all(row[number] in re.findall(r"\d+", row[column].rpartition("/")[2])[-1:] for row in rows)
-
-
-def names_labels(head: str) -> bool:
-    return not LABEL_WORDS.isdisjoint(words(head))
-
-
-def is_remark(head: str) -> bool:
-    return not REMARK_WORDS.isdisjoint(words(head))
 
 
 class Columns:
@@ -195,7 +188,13 @@ class Columns:
         return all(re.fullmatch(r"[-\d.]*", value) for value in self.values[i])
 
     def _is_yes_no(self, i: int) -> bool:
-        return all(value.lower() in TRUTHS for value in self.values[i])
+        """A few other cells do not change what it is."""
+        return sum(count for value, count in self.values[i].items() if value.lower() in TRUTHS) > 0.9 * len(self.found)
+
+    def _check_yes_no(self, columns: list[int], error: type[UserError]) -> None:
+        for row, i in product(self.found, columns):
+            if (cell := self.table.rows[row][i]).lower() not in TRUTHS:
+                raise error(f"{self.table.place(row)} has {cell!r} under {self.table.head[i]}. Make it 0 or 1.")
 
     @cached_property
     def _one_hot(self) -> list[int]:
@@ -217,6 +216,7 @@ class Columns:
         return [self.table.head[i] for i in columns if TRUTHS.get(self.table.rows[row][i].lower())]
 
     def _one_hot_labels(self) -> Labels:
+        self._check_yes_no(self._one_hot, Unclear)
         ticks = [self._ticked(row, self._one_hot) for row in range(len(self.table.rows))]
         several, none = [row for row in self.found if ticks[row][1:]], [row for row in self.found if not ticks[row]]
         if several or len(none) > len(self.found) / 10:
@@ -269,6 +269,7 @@ class Columns:
         if not columns or self.split_column == "":
             return {}
         if all(split_of(table.head[i]) and self._is_yes_no(i) for i in columns):
+            self._check_yes_no(columns, UserError)
             by_head = naming.splits_of(table.head[i] for i in columns)
             rest = "test" if "train" in by_head.values() else "train"
             ticks = {row: [by_head[head] for head in self._ticked(row, columns)] for row in rows}

@@ -171,7 +171,7 @@ def _check_beside(level: Folder, in_split: bool) -> None:
         if len(repeated) >= min(2, len(children) - 1) and not name.isdigit():
             raise _unclear(level, f"{child.path}/ is a class or more of the data, as it has {min(repeated)}/", child)
         stray = len(children) > 2 and (is_held_out(name) or re.fullmatch(r"unlabell?ed|unsorted", name.lower()))
-        if (stray and not in_split) or (is_plain_split(name) and child in branching):
+        if not in_split and (stray or (is_plain_split(name) and child in branching)):
             raise _unclear(level, f"{child.path}/ is a split or a class", child)
         if branching == [child] and not child.pictures:
             others = sum(other.count() for other in children.values() if other is not child)
@@ -187,7 +187,7 @@ def _check_alike(level: Folder) -> None:
         return
     sizes = sorted(child.count() for child in branching)
     like_splits = sizes[-1] >= 2 * sizes[0] and len(shared) >= len(branching)
-    like_batches = any(is_filler(child.name) or is_date(child.name) for child in branching)
+    like_batches = any(map(is_filler, level.children)) or all(map(is_date, level.children))
     in_series = _numbered(level.children) and bool(words(branching[0].name))  # day1/, day2/...
     if like_splits or like_batches or (not _numbered(shared) and (in_series or len(shared) > len(branching))):
         inner = branching[0].unwrapped()

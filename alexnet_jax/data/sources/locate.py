@@ -107,7 +107,8 @@ def _read(data: str, files: list[File], tables: list[File], alone: File | None, 
         tables, others = table_files(files), [file for file in files if not file.picture]
     pictures = [file for file in files if file.picture and CALTECH_STRAYS not in file.name]
     parquets = [file for file in tables if parquet.is_parquet(file) and parquet.picture_columns(file)]
-    tars = sum(not file.name.lower().endswith(".zip") for file in archives) * any(file.size for file in pictures)
+    packed = any(callable(file.content) for file in pictures)
+    tars = sum(not file.name.lower().endswith(".zip") for file in archives) if packed else 0
 
     if any(cifar.BATCH.search(file.name) for file in others):
         refuse_choices(input, "CIFAR-10 has its own labels and splits")

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from alexnet_jax.config import Input
-from alexnet_jax.data.sources.columns import Labels, is_remark, names_labels
+from alexnet_jax.data.sources.columns import Labels
 from alexnet_jax.data.sources.homes import Folders, Home, homes
 from alexnet_jax.data.sources.labels import checked_classes
 from alexnet_jax.data.sources.listing import Example, File, Listing, Reading, left_out, refuse_choices, some
-from alexnet_jax.data.sources.naming import plain_label, split_of, subject, words
+from alexnet_jax.data.sources.naming import is_remark, names_labels, plain_label, split_of, subject, words
 from alexnet_jax.data.sources.sheets import Sheet, labelling, read_sheets
 from alexnet_jax.data.sources.tables import SPREADSHEET
 from alexnet_jax.errors import UserError
@@ -27,7 +27,7 @@ def meaning(pictures: list[File], tables: list[File], input: Input, table_given:
         raise UserError("--input.class-depth and --input.label-column both say where the labels are. Give one.")
     folders = Folders(pictures, input.class_depth)
     sheets, doubts = read_sheets(tables, folders, input)
-    sheets = [sheet for sheet in sheets if table_given or not sheet.is_made_up()]
+    sheets = [sheet for sheet in sheets if table_given or not (sheet.is_made_up() or sheet.fits_by_chance())]
 
     # Labels: from tables where they outrank the folders. Otherwise tables label only what the folders do not.
     chosen = table_given or input.label_column is not None

@@ -19,6 +19,16 @@ MASK_WORDS = {
     *("mask", "masks", "seg", "segmentation", "segmentations", "trimaps", "annotations", "labels", "gt", "truth"),
     *("thumb", "thumbs", "thumbnail", "thumbnails"),
 }
+LABEL_HEADS = ("label", "labels", "labelname", "classname", "class", "classes", "category", "target")
+LABEL_WORDS = {*LABEL_HEADS, "diagnosis", "dx", "species", "breed", "choice", "choices", "cls"}
+SPLIT_HEADS = ("split", "set", "subset", "dataset", "partition")
+FILE_WORDS = {*PICTURE_WORDS, "file", "filename", "fname", "path", "filepath"}
+REMARK_WORDS = {  # in the headings of columns that are about a picture, and not about what it shows
+    *("width", "height", "size", "bytes", "channels", "format", "hash", "md", "sha", "checksum", "index", "unnamed"),
+    *("url", "link", "source", "license", "licence", "copyright", "credit", "author", "photographer", "owner"),
+    *("date", "time", "timestamp", "year", "camera", "location", "latitude", "longitude", "annotator", "patient"),
+    *("caption", "description", "comment", "comments", "note", "notes", "fold", "bbox"),
+}
 _JOINTS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?i:(?<=[a-z])(?=(?:set|data|images)\b)(?<!data)(?<!sub))")
 
 
@@ -60,6 +70,14 @@ def is_held_out(name: str) -> bool:
 def is_filler(name: str) -> bool:
     """True of `images` and `batch_2`."""
     return bool(words(name)) and FILLER_WORDS.issuperset(words(name))
+
+
+def names_labels(head: str) -> bool:
+    return not LABEL_WORDS.isdisjoint(words(head))
+
+
+def is_remark(head: str) -> bool:
+    return not REMARK_WORDS.isdisjoint(words(head))
 
 
 def is_date(name: str) -> bool:

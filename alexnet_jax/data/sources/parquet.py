@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,13 @@ def _explained(file: File) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:  # a failing disk is a UserError by now
+    except (
+        pa.ArrowException,
+        OSError,
+        ValueError,
+        KeyError,
+        OverflowError,
+    ) as error:  # never the disk's
         reason = " ".join(str(error).split()).rstrip(".")[:100]
         advice = "Fetch it again" if isinstance(file.content, str) else "Unpack its archive, or fetch it again"
         raise UserError(f"Cannot read {file.name} as Parquet ({reason}). {advice}.") from error
@@ -67,42 +74,42 @@ def _leaves(opened: Any, binary: bool) -> list[str]:
 
 
 def _contents(batch: Any, path: str) -> list[bytes | None]:
-    while path not in batch.column_names and any(kind.num_fields for kind in batch.schema.types):
-        import pyarrow as pa
+    import pyarrow as pa
 
-        batch = pa.table(batch).flatten()
-    return batch.column(path).to_pylist()
+    table = pa.table(batch)
+    for _ in range(path.count(".")):
+        table = table.flatten()
+    return table.column(path).to_pylist()
 
 
 def read_table(file: File) -> Table:
-    """Everything but the bytes. Class numbers become their names, where Hugging Face recorded those."""
+    return replace(from_records(file.name, enumerate(records(file), 1)), class_columns=class_names(file))
+
+
+def records(file: File) -> Iterator[dict[str, Any]]:
+    """Each row without its bytes. Class numbers become their names, where Hugging Face recorded those."""
+    names = {column: dict(enumerate(classes)) for column, classes in class_names(file).items()}
     with _explained(file):
         opened = _opened(file)
-        names = class_names(opened)
-        batches = opened.iter_batches(1024, columns=_leaves(opened, binary=False), use_threads=False)
-        records = (_named(record, names) for batch in batches for record in batch.to_pylist())
-        table = from_records(file.name, enumerate(records, 1))
-    table.class_columns = {column: list(labels.values()) for column, labels in names.items()}
-    return table
+        for batch in opened.iter_batches(1024, columns=_leaves(opened, binary=False), use_threads=False):
+            for record in batch.to_pylist():
+                numbered = (column for column in names if isinstance(record.get(column), int))
+                yield record | {column: names[column].get(record[column], record[column]) for column in numbered}
 
 
-def class_names(opened: Any) -> dict[str, dict[int, str]]:
+def class_names(file: File) -> dict[str, list[str]]:
     """The names of each ClassLabel column. Two classes of one name stay two."""
+    with _explained(file):
+        metadata = _opened(file).schema_arrow.metadata
     try:
-        features = json.loads(opened.schema_arrow.metadata[b"huggingface"])["info"]["features"]
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
         columns = {column: list(map(str, kind["names"])) for column, kind in features.items() if "names" in kind}
     except (TypeError, LookupError, ValueError, AttributeError):  # it was written by something else
         return {}
-    return {
-        column: {i: name if counts[name] == 1 else f"{name} ({i})" for i, name in enumerate(names)}
-        for column, names in columns.items()
-        for counts in [Counter(names)]
-    }
-
-
-def _named(record: dict[str, Any], names: dict[str, dict[int, str]]) -> dict[str, Any]:
-    numbered = (column for column in names if isinstance(record.get(column), int))
-    return record | {column: names[column].get(record[column], record[column]) for column in numbered}
+    for names in columns.values():
+        counts = Counter(names)
+        names[:] = [name if counts[name] == 1 else f"{name} ({i})" for i, name in enumerate(names)]
+    return columns
 
 
 def choose_pictures(file: File, input: Input) -> str:

@@ -1,52 +1,49 @@
 """Shards, in which each picture lies beside its own label: Hugging Face's Parquet files, and WebDataset."""
 
+import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from alexnet_jax.config import Input
 from alexnet_jax.data.sources import imagenet, parquet
-from alexnet_jax.data.sources.columns import LABEL_HEADS, Columns, check_column_flags, names_labels
+from alexnet_jax.data.sources.columns import Columns, check_column_flags
 from alexnet_jax.data.sources.folders import folder_tree
 from alexnet_jax.data.sources.homes import homes
 from alexnet_jax.data.sources.labels import checked_classes
 from alexnet_jax.data.sources.listing import Example, File, Reading, left_out, refuse_choices, some, without_suffix
-from alexnet_jax.data.sources.naming import split_of, splits_of, subject
+from alexnet_jax.data.sources.naming import LABEL_HEADS, names_labels, split_of, splits_of
 from alexnet_jax.data.sources.tables import Table, from_records, parse_json
 from alexnet_jax.errors import UserError
 
 LABEL_SUFFIXES = ("cls", *LABEL_HEADS)
 FIELD_SUFFIXES = (*LABEL_SUFFIXES, "json", "txt", "split")
 UNLABELLED = ("", "-1")  # test labels that are kept secret are -1
+SERIES = re.compile(r"(.*?)\d+-of-(\d+)")
+TYPICAL_SIZE = 2**17  # bytes of a picture, whose own size Parquet does not tell without reading it
 
 
 def parquet_shards(shards: list[File], input: Input) -> Reading:
     cursor = parquet.Cursor()
     pictures: list[File] = []
     origins: list[str] = []
-    tables = []
-    for shard in shards:
-        path, table = parquet.choose_pictures(shard, input), parquet.read_table(shard)
-        named = path.removesuffix("bytes") + "path"
-        column = table.head.index(named) if named in table.head else None
-        for row, cells in enumerate(table.rows):
-            own_name = "" if column is None else re.split(r"[/\\]", cells[column])[-1]
-            name = f"{shard.name}/{row:06d}" + (own_name and f"/{own_name}")
-            pictures.append(File(name, partial(cursor.read, shard, path, row), 2**16))
-            if column is not None:
-                cells[column] = ""
-        origins += [shard.name] * len(table.rows)
-        tables.append(table)
-    records = (dict(zip(table.head, row, strict=True)) for table in tables for row in table.rows)
-    joined = from_records(
-        _summary([shard.name for shard in shards]), zip(chain(*(t.lines for t in tables)), records, strict=True)
-    )
-    joined.class_columns = {column: names for table in tables for column, names in table.class_columns.items()}
-    tables.clear()
-    return _reading(joined, pictures, origins, input)
+
+    def records() -> Iterator[dict[str, Any]]:
+        for shard in shards:
+            path = parquet.choose_pictures(shard, input)
+            read = partial(cursor.read, shard, path)
+            for row, record in enumerate(parquet.records(shard)):
+                own_name = (record.pop(path.removesuffix(".bytes"), None) or {}).get("path") or ""
+                name = f"{shard.name}/{row:06d}/{posixpath.basename(str(own_name))}".removesuffix("/")
+                pictures.append(File(name, partial(read, row), TYPICAL_SIZE))
+                origins.append(shard.name)
+                yield record
+
+    table = from_records(_summary([shard.name for shard in shards]), enumerate(records(), 1))
+    return _reading(replace(table, class_columns=parquet.class_names(shards[0])), pictures, origins, input)
 
 
 def sample_fields(files: list[File], suffixes: tuple[str, ...] = FIELD_SUFFIXES) -> dict[str, list[File]]:
@@ -151,19 +148,11 @@ def _shard_splits(shards: list[str], by_column: bool) -> tuple[dict[str, str], l
         notes.append(f"Left out the shards of no known split: {some(others, 3)}.")
         splits = {shard: split for shard, split in splits.items() if split}
 
-    series = defaultdict(list)
-    for shard in splits:
-        if numbered := re.search(r"\d+-of-(\d+)", shard):
-            series[shard[: numbered.start()], int(numbered[1])].append(shard)
-    for (start, count), found in series.items():
-        if len(found) < count and len(shards) > 1:
-            notes.append(f"Only {len(found):,} of the {count:,} shards {start}* are here.")
-    variants = {
-        (subject(start.rpartition("/")[0]), count)
-        for (start, count), found in series.items()
-        if splits[found[0]] == "train"
-    }
-    if len(variants) > 1:
-        starts = some(start + "*" for (start, _), found in series.items() if splits[found[0]] == "train")
-        raise UserError(f"There are several sets of training shards: {starts}. Give a folder that has only one.")
-    return {shard: split or "train" for shard, split in splits.items()}, notes
+    splits = {shard: split or "train" for shard, split in splits.items()}
+    series = Counter((found[1], int(found[2]), splits[found.string]) for found in map(SERIES.match, splits) if found)
+    for (start, total, _), count in series.items():
+        if count < total and len(shards) > 1:
+            notes.append(f"Only {count:,} of the {total:,} shards {start}* are here.")
+    if len(training := [f"{start}*-of-{total}" for start, total, split in series if split == "train"]) > 1:
+        raise UserError(f"There are several sets of training shards: {some(training)}. Give a folder with only one.")
+    return splits, notes

@@ -4,18 +4,10 @@ from collections.abc import Callable, Collection, Iterator
 
 from alexnet_jax.config import Input
 from alexnet_jax.data.sources import parquet
-from alexnet_jax.data.sources.columns import (
-    Columns,
-    Labels,
-    check_column_flags,
-    file_column,
-    is_remark,
-    named_column,
-    names_labels,
-)
+from alexnet_jax.data.sources.columns import Columns, Labels, check_column_flags, file_column, named_column
 from alexnet_jax.data.sources.homes import Folders, Home, homes
 from alexnet_jax.data.sources.listing import COLUMN_FIELDS, File, Unclear, refuse_choices, some, without_suffix
-from alexnet_jax.data.sources.naming import plain_label, split_of, words
+from alexnet_jax.data.sources.naming import FILE_WORDS, is_remark, names_labels, plain_label, split_of, words
 from alexnet_jax.data.sources.tables import Index, Table, names_a_split, names_no_picture, read_table, spread
 from alexnet_jax.errors import UserError
 
@@ -123,6 +115,16 @@ class Sheet:
         folders = next(iter(self.pictures.values())).folder.split("/")
         is_named = plain_label(labels.pop()) in map(plain_label, (*folders, *named))  # a table for each class
         return not is_named and (self.is_test() or bool(named & SAMPLE_WORDS))
+
+    def fits_by_chance(self) -> bool:
+        """Whether its numbers count classes or epochs, and only happen to be pictures' names."""
+        table, found = self.table, self.columns.found
+        if not all(table.rows[row][self.names].isdecimal() for row in found):
+            return False
+        heading = set(words(table.head[self.names]))
+        legend = len(self.vocabulary()) == len(found) < len(self.folders.pictures) / 2 and not self.split
+        log = heading and heading.isdisjoint({*FILE_WORDS, "id", "name"}) and not any(map(names_labels, table.head))
+        return not self.row_splits and (legend or (bool(log) and len(self.folders.classes) > 1))
 
     def column_among(self, labels: Collection[str], rows: Collection[int]) -> Labels | None:
         """The column in which most of these rows have one of these labels. Numbers may do so by chance."""

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from alexnet_jax.data.images import PICTURE_SUFFIXES
 from alexnet_jax.data.sources.listing import File, Unclear, composed, without_suffix
-from alexnet_jax.data.sources.naming import words
+from alexnet_jax.data.sources.naming import FILE_WORDS, names_labels, words
 
 SPREADSHEET = re.compile(r"\.[ct]sv$", re.IGNORECASE)
 TABLE = re.compile(r"\.([ct]sv|jsonl|ndjson|parquet)$", re.IGNORECASE)
@@ -37,7 +37,8 @@ class Table:
         return self.head[column] or str(column + 1)
 
     def place(self, row: int) -> str:
-        return f"{self.name} line {self.lines[row]}"
+        in_lines = re.search(r"\.([ct]sv|txt|lst|jsonl|ndjson)$", self.name.lower())
+        return f"{self.name} line {self.lines[row]}" if in_lines else f"record {row + 1} of {self.name}"
 
 
 class Index:
@@ -164,7 +165,7 @@ def _file_column(numbered: list[tuple[int, Row]], index: Index) -> tuple[tuple[i
 
 
 def _under_heading(name: str, numbered: list[tuple[int, Row]], column: int, index: Index) -> Table:
-    """Titles may come before the heading, and rows whose pictures are missing after it."""
+    """Titles may come before the heading, and units or rows whose pictures are missing after it."""
     rows = [row for _, row in numbered]
     start = next(i for i, row in enumerate(rows) if len(row) > column and index.find(row[column]))
     values = {cell for row in spread(rows[start:]) if row not in rows[:start] for cell in enumerate(row) if cell[1]}
@@ -175,20 +176,17 @@ def _under_heading(name: str, numbered: list[tuple[int, Row]], column: int, inde
         return sum(cell in values for cell in enumerate(row)) < max(1, len(row) // 2)
 
     above = [i for i in range(start) if may_be_heading(rows[i])]
-    top = max(
-        above,
-        key=lambda i: (
-            len(rows[i]) >= len(rows[start]),
-            not re.search(r"\d", "".join(rows[i][column : column + 1])),
-            i,
-        ),
-        default=-1,
-    )
+    top = max(above, key=lambda i: (_heading_likeness(rows[i]), i), default=-1)
     head = rows[top] if above else [""] * len(rows[start])
     body = [(line, row) for line, row in numbered[top + 1 :] if row != head]
     for _, row in body:
         row += [""] * (max(len(head), column + 1) - len(row))
     return Table(name, head, [row for _, row in body], [line for line, _ in body])
+
+
+def _heading_likeness(row: Row) -> tuple[int, bool]:
+    familiar = any(names_labels(cell) or "id" in words(cell) or FILE_WORDS.intersection(words(cell)) for cell in row)
+    return len({cell for cell in row if words(cell)}), familiar
 
 
 def _json_records(name: str, text: str) -> Iterator[tuple[int, Any]]:

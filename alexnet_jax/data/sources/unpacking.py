@@ -32,16 +32,16 @@ def opened(files: list[File], archives: list[File], notes: list[str]) -> tuple[l
         except Unclear:
             members = []
         packed = [file for file in members if file.picture]
-        twins = _unpacked_twins(packed, by_split.get(split, []) if split and len(by_split) > 1 else pictures, stem)
+        twins = _unpacked_twins(packed, by_split.get(split, []) if split and any(by_split) else pictures, stem)
         if twins and all(twins):
             continue
-        if any(twins) and (split in by_split or not split) and _cut_short(twins):
+        absent_split = split and split not in by_split and (any(by_split) or split != "train")
+        outweighs = len(splits) < 2 and len(packed) > len(pictures)  # as it does a preview
+        if any(twins) and _cut_short(twins):
             notes.append(half_unpacked(archive, sum(map(bool, twins)), len(packed)))
             replaced |= {twin.name for twin in twins if twin}
             added += _as_unpacked(packed, twins, stem)
-        elif packed and (
-            (split and split not in by_split) or (not any(twins) and len(splits) < 2 and len(packed) > len(pictures))
-        ):
+        elif packed and not any(twins) and (absent_split or outweighs):
             added += members
             folders += [stem] * bool(split or len(archives) > 1)
         else:

@@ -10,7 +10,7 @@ from alexnet_jax.config import Input
 from alexnet_jax.data.sources.locate import locate
 from alexnet_jax.errors import UserError
 from tests.data.miniatures import encoded, tarred, write, zipped
-from tests.data.sources.marked import NAMES, TEST, TRAIN, UNUSED, VAL, assert_right, pictures, read, table
+from tests.data.sources.marked import NAMES, TEST, TRAIN, UNUSED, VAL, assert_right, marked, pictures, read, table
 
 DIGITS = ["0", "1", "2"]
 FLAT, CLASSES = pictures("{i}.png", TRAIN), pictures("{c}/{i}.png", TRAIN)
@@ -188,7 +188,8 @@ READ = {
     ),
     "masks by their file names": case(CLASSES | dict.fromkeys(pictures("{c}/{i}_mask.png", TRAIN), MASK)),
     "a split that is still packed": case(
-        pictures("train/{c}/{n}.png", TRAIN) | {"test.zip": zipped(pictures("{c}/{n}.png", range(201, 210)))},
+        pictures("train/{c}/{n}.png", TRAIN)
+        | {"test.zip": zipped({f"{NAMES[i % 3]}/{i - 201}.png": marked(i) for i in TEST})},
         TRAIN,
         TEST,
     ),
@@ -225,6 +226,11 @@ READ = {
     "captions": case(CLASSES | table("metadata.jsonl", "", '{{"file_name": "{c}/{i}.png", "text": "a {i}"}}', TRAIN)),
     "ids beside their web addresses": case(
         pictures("p{i}.png", TRAIN) | table("a.csv", "id,url,label", "p{i},https://example.org/x{i}.jpg,{c}", TRAIN)
+    ),
+    "a legend of the classes": case(CLASSES | {"classes.csv": b"id,label\n0,blue\n1,green\n2,red\n"}),
+    "a log": case(CLASSES | table("val_log.csv", "epoch,lr", "{i},0.{half}1", TRAIN[:12])),
+    "sorted by hand from an archive": case(
+        pictures("{c}/{i}.png", TRAIN) | {"train.zip": zipped(pictures("{i}.png", UNUSED, TRAIN))}
     ),
     "notes": case(CLASSES | {"README.txt": b"Colours.\nSee red/0.png.\nBy us.\n", "train.txt": b"1 0.5\n2 0.4\n"}),
 }

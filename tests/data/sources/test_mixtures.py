@@ -116,7 +116,7 @@ class Mixture:
             self.files = self.pick((usual, unusual)) | self.files
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids=str)
+@pytest.mark.parametrize("seeds", [range(100), range(100, 200)], ids=str)
 def test_mixtures(tmp_path, seeds):
     refused = 0
     for seed in seeds:

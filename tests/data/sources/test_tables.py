@@ -34,6 +34,7 @@ def table(head="file,label\n", row="{name}.png,{colour}\n", tail="") -> str:
         table(",id,label\n", "{last},{name},{colour}\n"),
         table(",file,kind\n", "{last},{name}.png,{colour}\n"),
         table(tail="file,label\n1.png,red\n"),
+        table("id,red,green,blue\n-,-,-,-\n", "").replace("-\n", "-\n1,1,0,0\n2,0,1,0\n3,1,0,0\n4,0,0,1\n"),
     ],
 )
 def test_a_table_as_people_write_it(tmp_path, text):
@@ -98,6 +99,9 @@ def test_a_table_about_something_else_leaves_class_folders_alone(tmp_path):
         (table().replace("3.png,red", "3.png,Red"), "line 4 has the label 'Red', .* line 2 has 'red'"),
         ("1.png,1\n2.png,2\n3.png,1.0\n", "line 3 has the label '1.0', .* line 1 has '1'"),
         (table().replace("3.png,red", "3.png,red\0"), "line 4 has a control character"),
+        (table().replace("3.png,red", "3.png,#N/A"), "line 4 .* a missing value"),
+        ("1.png,1\n2.png,2\n3.png,NA\n", "line 3 .* a missing value"),
+        ("file,label,is_valid\n" + "1.png,red,0\n" * 10 + "2.png,green,?", r"line 12 has '\?' under is_valid"),
         (table().replace("3.png,red", "3.png,red, dark"), "line 4 has more cells"),
         (table("file,label,split\n", "{name}.png,{colour},0\n"), "line 2 has the split '0'"),
         (table(tail="5,red\n"), r"5 could be any of images/5\.jpg, images/5\.png"),
