@@ -43,9 +43,10 @@ def hold(pack: Path | str, run: Path | str) -> None:
         return  # nothing ever removes it
     name, packs = _held(run)
     name = name or secrets.token_hex(8)
+    with suppress(OSError):
+        _write_held(run, name, sorted({*packs, str(pack)}))
     with suppress(OSError):  # the folder of packs may be read-only
         (pack / RUNS / f"{name}-{checksum(os.fsencode(run)):016x}").write_bytes(os.fsencode(run))
-        _write_held(run, name, sorted({*packs, str(pack)}))
 
 
 def release(pack: Path | str, run: Path | str) -> None:
@@ -61,7 +62,7 @@ def release(pack: Path | str, run: Path | str) -> None:
                 if seen == run or _held(seen)[0] != name:  # it has moved here. A copy that stayed there still holds
                     marker.unlink()
     with suppress(OSError):
-        _write_held(run, name, [])  # the name stays, for hosts that have yet to release the packs in their own caches
+        _write_held(run, name, [])  # which tells the caches of other hosts too
 
 
 def _write_held(run: Path, name: str, packs: list[str]) -> None:
@@ -110,17 +111,26 @@ def remove_if_unneeded(folder: Path) -> bool:
     if _pack_entry(folder).kept:
         return False
     with suppress(OSError):
+        for marker in (folder / RUNS).glob("*"):
+            if not _holder(marker):
+                marker.unlink()
         for path in sorted(folder.iterdir(), key=lambda path: (path.name != RUNS, path.name == ORIGIN)):
             path.rmdir() if path.name == RUNS else path.unlink()  # the first fails if a run has come meanwhile
         folder.rmdir()
     return not folder.exists()
 
 
+def _holder(marker: Path) -> str | None:
+    """Where the run was last seen, unless it is there now and says that it has finished."""
+    run = os.fsdecode(marker.read_bytes()) or "a run that is just starting"
+    return None if _held(Path(run)) == (marker.name.partition("-")[0], []) else run
+
+
 def _pack_entry(folder: Path) -> Entry:
     origin, runs = read_origin(folder), ()
     try:
         markers = sorted((folder / RUNS).iterdir()) if (folder / RUNS).exists() else []
-        runs = tuple(dict.fromkeys(os.fsdecode(marker.read_bytes()) for marker in markers))
+        runs = tuple(dict.fromkeys(filter(None, map(_holder, markers))))
         kept = "an unfinished run needs it" if runs else _reason_to_keep(folder)
     except OSError as error:
         kept = f"it cannot be examined ({error.strerror})"

@@ -182,6 +182,16 @@ def test_a_run_that_moved_holds_its_pack_until_it_finishes(data, run, alexnet):
     assert cache.clean() and not pack.exists()
 
 
+def test_a_run_that_finished_on_another_host_needs_nothing_here(data, run, tmp_path):
+    here, there = load(data).path, load(data, pack_dir=tmp_path / "another host").path
+    for pack in (here, there):
+        cache.hold(pack, run)
+    hidden = here.rename(tmp_path / "out of its sight")
+    cache.release(there, run)
+    hidden.rename(here)
+    assert [entry.path for entry in cache.clean()] == [here]
+
+
 def test_a_pack_dir_keeps_whatever_is_not_ours(data, tmp_path, run, alexnet):
     shared = write(tmp_path / "shared [1]", {"notes.txt": b"x", f"{OLD_NAME}/mine.txt": b"x", ".a.partial/x": b"x"})
     ours, annotated, linked = (load(data, size, shared).path for size in (4, 6, 8))
