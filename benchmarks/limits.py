@@ -1,60 +1,123 @@
-"""What has a limit and no peer: the wait for --help, a checkpoint's stall, and the step's share of the machine.
+"""What has a limit and no peer.
 
-python benchmarks/limits.py
+python benchmarks/limits.py [help] [checkpoint] [host] [waiting] [evaluation]
 """
 
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
+import grain
 import jax
 import numpy as np
-from running import ENVIRONMENT, alexnet
+import optax
+from running import alexnet
 
-from alexnet_jax.config import Config, Model
-from alexnet_jax.training.job import settle
+from alexnet_jax import AlexNet, Conv, fit, train
+from alexnet_jax.config import Config, Input, Model
+from alexnet_jax.console import console
+from alexnet_jax.runs.settle import settle
+from alexnet_jax.store.metrics import read_metrics
+from alexnet_jax.training import loop
+from alexnet_jax.training.inputs import noise
+from alexnet_jax.training.stages import plan_stages
 
-EVERY, SAVES = 6, 3
-
-
-def step_gaps() -> np.ndarray:
-    """Seconds from each step's line to the next, (saves, EVERY): each row opens with a checkpoint."""
-    with tempfile.TemporaryDirectory() as out:
-        flags = "--config", Path(__file__).with_name("plain_sgd.py"), "--data", "synthetic", "--out", out
-        flags += "--model.variant", "torchvision", "--log-every", 1
-        flags += "--checkpoint-every", EVERY, "--stop-at", EVERY * (SAVES + 1)
-        command = [sys.executable, "-m", "alexnet_jax", "train", *map(str, flags)]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT) as process:
-            assert process.stderr
-            gaps = np.diff([time.perf_counter() for line in process.stderr if line.startswith("step")])
-    print("Seconds between steps:", gaps.round(2))
-    return gaps[EVERY - 1 :].reshape(SAVES, EVERY)
+EVERY, SAVES = 4, 3
 
 
-def product_rate() -> float:
-    """Operations a second in XLA's product of two large matrices."""
-    square, product = jax.numpy.ones((2048, 2048)), jax.jit(jax.numpy.matmul)
-    return 2 * 2048**3 / min(timeit.repeat(lambda: product(square, square).block_until_ready(), number=1, repeat=10))
-
-
-def main() -> None:
+def help_seconds(_: Path) -> None:
     print(f"--help: {statistics.median(alexnet('--help').seconds for _ in range(5)):.2f} s (limit 0.3)")
-    gaps = step_gaps()
-    step = np.median(gaps[:, EVERY // 2 :])
-    stalls, costs = gaps[:, 0] - step, (gaps - step).sum(1)
-    print(f"A step: {step:.2f} s. Saves stall it by {stalls.round(2)} s; with the writing they cost {costs.round(2)} s")
 
-    job = settle(Config(data="synthetic", model=Model("torchvision")), jax.devices()[:1], None)
-    done, rate = job.phases()[0].step.lower(job.batch).cost_analysis()["flops"], product_rate()
-    first, *others = (node.multiplications for node in job.record.network.nodes)
-    direct = job.batch * (4 * first + 6 * sum(others))  # images need no gradient
-    print(f"It does {done / 1e9:.0f} GFLOP, at {done / step / rate:.0%} of the product's {rate / 1e9:.0f} GFLOP/s.")
-    print(f"Convolving directly would take {direct / 1e9:.0f} GFLOP, or {direct / rate:.2f} s at that rate.")
 
+def checkpoint(out: Path) -> None:
+    """`torchvision` at batch 128: a run that saves every few steps, against one that saves only at its end."""
+    flags = "train", "--config", Path(__file__).with_name("plain_sgd.py"), "--data", "synthetic", "--log-every", 1
+    flags += "--model.variant", "torchvision", "--stop-at"
+    alexnet(*flags, 1, "--out", out / "compiled")
+    once = alexnet(*flags, EVERY * (SAVES + 1), "--out", out / "once")
+    often = alexnet(*flags, EVERY * (SAVES + 1), "--out", out / "often", "--checkpoint-every", EVERY)
+    step = statistics.median(128 / row["images_per_second"] for row in read_metrics(out / "once"))
+    cost = (often.seconds - once.seconds) / SAVES
+    print(f"A step: {step:.2f} s. A checkpoint adds {cost:.1f} s: {cost / loop.CHECKPOINT_SECONDS:.1%} by default.")
+    print(f"Peak memory: {often.peak_bytes / 1e9:.2f} GB while saving (limit 3), {once.peak_bytes / 1e9:.2f} GB else.")
+
+    job = settle(Config(data="synthetic", model=Model("torchvision"), out=str(out / "none")), jax.devices()[:1])
+    inputs = noise(job, stage := plan_stages(job)[0])
+    done = stage.step.trace(inputs.cut, inputs.shapes).lower().cost_analysis()["flops"]
+    square, product = jax.numpy.ones((2048, 2048)), jax.jit(jax.numpy.matmul)
+    rate = 2 * 2048**3 / min(timeit.repeat(lambda: product(square, square).block_until_ready(), number=1, repeat=10))
+    print(f"The step does {done / 1e9:.0f} GFLOP, at {done / step / rate:.0%} of a product's {rate / 1e9:.0f} GFLOP/s.")
+
+
+def host(out: Path, steps: int = 20_000) -> None:
+    """The training thread's time outside the compiled step's call, rows included, for one convolution of one filter."""
+    spent: dict[str, float] = {}
+
+    def advance(self: loop.Loop, stage: Any, step: Callable[..., Any], *rest: Any, usual: Any = loop.Loop.advance) -> int:
+        def timed(*arguments: Any) -> Any:
+            spent["besides"] += time.thread_time()
+            result = step(*arguments)
+            spent["besides"] -= time.thread_time()
+            return result
+
+        spent["besides"] = -time.thread_time()
+        request = usual(self, stage, timed, *rest)
+        spent["besides"] += time.thread_time()
+        return request
+
+    images = np.random.default_rng(0).integers(0, 256, (1000, 6, 6, 3), np.uint8)
+    model, data = AlexNet([Conv(1, 1)], image_size=4), (images, np.arange(1000) % 2)
+    for ahead, words in [(False, "as on a CPU"), (True, "running ahead, as on a GPU")]:
+        with patch.object(loop.Loop, "advance", advance), patch.object(loop, "runs_ahead", lambda ahead=ahead: ahead):
+            options = {"steps": steps + 1, "stop_at": steps, "batch_size": 8, "input": Input(resize=6, place="device")}
+            fit(model, optax.sgd(0.01), data, out=out / words, **options)
+        print(f"The host, {words}: {spent['besides'] / steps * 1e6:.0f} µs a step besides dispatching (limit 100)")
+
+
+def waiting(out: Path) -> None:
+    """`input_wait` beside the share of speed that a source which sleeps has cost."""
+    images, delay = np.random.default_rng(0).integers(0, 256, (64, 32, 32, 3), np.uint8), [0.0]
+
+    def element(i: int) -> dict[str, Any]:
+        time.sleep(delay[0])
+        return {"image": images[i], "label": i % 2}
+
+    def last_row(name: str) -> dict[str, Any]:
+        model, data = AlexNet("small", filters=(32, 64, 96, 96, 64), units=384), grain.MapDataset.range(64).map(element)
+        options = {"steps": 41, "stop_at": 40, "batch_size": 64, "log_every": 20, "workers": 0}
+        return read_metrics(fit(model, optax.sgd(0.01), data, out=out / name, **options))[-1]
+
+    for ahead in (False, True):
+        with patch.object(loop, "runs_ahead", lambda ahead=ahead: ahead):
+            delay[0] = 0
+            full = last_row(f"full {ahead}")["images_per_second"]
+            for slowness in (1.5, 3):
+                delay[0] = slowness / full
+                row = last_row(f"{slowness} {ahead}")
+                lost = 1 - row["images_per_second"] / full
+                print(f"Running ahead: {ahead}. Speed lost: {lost:.0%}. input_wait: {row['input_wait']:.0%} (within 5)")
+
+
+def evaluation(out: Path) -> None:
+    """The share of the quickstart's time that is not in steps, from its first evaluation to its last."""
+    marks = []
+    callbacks = [lambda row: "top1" in row and marks.append((row["step"], time.perf_counter()))]
+    rows = read_metrics(train("quickstart", epochs=7, out=out, mesh={"cpu_devices": 1}, stop_at=400, callbacks=callbacks))
+    (first, start), (last, end) = marks[0], marks[-1]
+    seconds = {row["step"]: row["seconds"] for row in rows if "seconds" in row}
+    print(f"Evaluating takes {1 - (seconds[last] - seconds[first]) / (end - start):.1%} of the time (limit 5%)")
+
+
+PARTS = {"help": help_seconds, "checkpoint": checkpoint, "host": host, "waiting": waiting, "evaluation": evaluation}
 
 if __name__ == "__main__":
-    main()
+    console.quiet = True
+    for name in sys.argv[1:] or PARTS:
+        with tempfile.TemporaryDirectory() as scratch:
+            PARTS[name](Path(scratch))
