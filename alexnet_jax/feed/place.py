@@ -73,7 +73,7 @@ def _on_cpu(sharding: NamedSharding) -> bool:
 
 def _room(sharding: NamedSharding, reserved_bytes: int) -> int:
     """The bytes left for images on the fullest device of the mesh."""
-    devices = sharding.addressable_devices
+    devices = sharding.mesh.local_devices
     host_share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
     figures = [device.memory_stats() or {} for device in devices]
     free = min(each.get("bytes_limit", host_share) * (1 - HEADROOM) - each.get("bytes_in_use", 0) for each in figures)

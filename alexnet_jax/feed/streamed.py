@@ -25,7 +25,7 @@ class Streamed:
     def shapes(self, crop: Crop) -> dict[str, jax.ShapeDtypeStruct]:
         fields = self.split.fields if isinstance(self.split, GrainSplit) else {}
         rows = {key: (value.shape, jax.dtypes.canonicalize_dtype(value.dtype)) for key, value in fields.items()}
-        rows |= {"image": ((crop.size, crop.size, 3), np.uint8), "label": ((), np.int32)}
+        rows |= {"image": ((crop.size, crop.size, 3), np.dtype(np.uint8)), "label": ((), np.dtype(np.int32))}
         return {
             key: jax.ShapeDtypeStruct((self.order.batch, *shape), dtype, sharding=self.shards.sharding)
             for key, (shape, dtype) in rows.items()
