@@ -8,7 +8,7 @@ from collections import defaultdict
 from alexnet_jax.data.names import imagenet_classes
 from alexnet_jax.data.sources.archives import CLASS_TAR, archive_files
 from alexnet_jax.data.sources.listing import Example, File, Reading, left_out
-from alexnet_jax.data.sources.naming import split_of
+from alexnet_jax.data.sources.naming import is_plain_split, split_of
 from alexnet_jax.data.sources.unpacking import half_unpacked
 from alexnet_jax.errors import UserError
 
@@ -84,7 +84,8 @@ def _unpacked(files: list[File]) -> tuple[dict[str, list[File]], list[File], lis
     val: dict[str, File] = {}
     rest = []
     for folder, pictures in sorted(by_folder.items(), key=lambda item: not _wnid(item[0])):
-        wnid, split = _wnid(folder), split_of(_home(folder).rpartition("/")[2])
+        wnid, above = _wnid(folder), _home(folder).split("/")
+        split = split_of(next(filter(is_plain_split, reversed(above)), above[-1]))
         known = {file.base for file in train.get(wnid, ())}
         for file in pictures:
             if VAL_NAME in file.base or split == "val":

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from alexnet_jax.data.images import PICTURE_SUFFIXES
 from alexnet_jax.data.sources.listing import File, Unclear, composed, without_suffix
 from alexnet_jax.data.sources.naming import FILE_WORDS, names_labels, words
+from alexnet_jax.errors import UserError
 
 SPREADSHEET = re.compile(r"\.[ct]sv$", re.IGNORECASE)
 TABLE = re.compile(r"\.([ct]sv|jsonl|ndjson|parquet)$", re.IGNORECASE)
@@ -90,10 +91,7 @@ def table_files(files: list[File]) -> list[File]:
         stems = {file.stem for file in texts}
         stems -= {file.stem for file in files if file.picture}
         texts = [file for file in texts if file.stem in stems]
-    heads = {}
-    for file in texts:
-        with file.open() as stream:
-            heads[file] = stream.read(4096).decode("utf-8-sig", errors="replace")
+    heads = {file: _head(file) for file in texts}
     # A list may leave the extensions out. Small numbers, though, begin the lines of any log.
     starts = {file: re.findall(r'(?m)(?:^|")(?:[^\s,;"]*/)?(?!\d{1,3}\b)([^\s,;/"]+)', h) for file, h in heads.items()}
     wanted = {start for found in starts.values() for start in found}
@@ -105,6 +103,16 @@ def table_files(files: list[File]) -> list[File]:
 
     listing = [file for file in texts if lists_pictures(file) or names_a_split(file)]
     return [file for file in others if TABLE.search(file.name)] + listing
+
+
+def _head(file: File) -> str:
+    try:
+        with file.open() as stream:
+            return stream.read(4096).decode("utf-8-sig", errors="replace")
+    except UserError as error:
+        if isinstance(error.__cause__, FileNotFoundError | PermissionError):  # a broken link, or someone's own notes
+            return ""
+        raise
 
 
 def names_a_split(file: File) -> bool:

@@ -69,7 +69,8 @@ def _are_numbered(stems: list[str]) -> bool:
 def _unpacked_twins(packed: list[File], unpacked: list[File], stem: str) -> list[File | None]:
     """For each of an archive's pictures, the unpacked one whose path ends with its own."""
     paths = [file.name.removeprefix(stem + "/") for file in packed]
-    wanted, found = set(paths), {}
+    wanted = set(paths)
+    found: dict[str, File] = {}
     depths = {path.count("/") + 1 for path in wanted}
     for file in unpacked:
         parts = file.name.split("/")

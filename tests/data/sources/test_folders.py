@@ -89,6 +89,7 @@ def test_nested_folders_and_links(tmp_path):
     (tmp_path / "data/red/loop").symlink_to(tmp_path / "data")
     (tmp_path / "data/red/same.png").symlink_to("2023/may/a.png")
     (tmp_path / "data/red/gone.png").symlink_to("nowhere.png")
+    (tmp_path / "data/notes.txt").symlink_to("nowhere.txt")
     dataset = load(tmp_path / "data")
     assert names(dataset.splits["train"]) == ["green/a.png", "red/2023/may/a.png", "red/same.png"]
     assert dataset.splits["train"].skipped == ["red/gone.png"]
