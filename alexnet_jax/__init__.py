@@ -5,7 +5,7 @@ from typing import Any
 
 _HOMES = {
     "model.module": ("AlexNet",),
-    "model.layers": ("Conv", "Pool", "AverageTo", "LRN", "BatchNorm", "ReLU", "Tanh", "Dropout", "Dense"),
+    "model.layers": ("Conv", "Pool", "AverageTo", "LRN", "BatchNorm", "ReLU", "Tanh", "Root", "Dropout", "Dense"),
     "runs.fit": ("fit",),
     "runs.train": ("train",),
     "runs.settle": ("prepare_data",),

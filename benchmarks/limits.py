@@ -59,7 +59,9 @@ def host(out: Path, steps: int = 20_000) -> None:
     """The training thread's time outside the compiled step's call, rows included, for one convolution of one filter."""
     spent: dict[str, float] = {}
 
-    def advance(self: loop.Loop, stage: Any, step: Callable[..., Any], *rest: Any, usual: Any = loop.Loop.advance) -> int:
+    def advance(
+        self: loop.Loop, stage: Any, step: Callable[..., Any], *rest: Any, usual: Any = loop.Loop.advance
+    ) -> int:
         def timed(*arguments: Any) -> Any:
             spent["besides"] += time.thread_time()
             result = step(*arguments)
@@ -108,7 +110,9 @@ def evaluation(out: Path) -> None:
     """The share of the quickstart's time that is not in steps, from its first evaluation to its last."""
     marks = []
     callbacks = [lambda row: "top1" in row and marks.append((row["step"], time.perf_counter()))]
-    rows = read_metrics(train("quickstart", epochs=7, out=out, mesh={"cpu_devices": 1}, stop_at=400, callbacks=callbacks))
+    rows = read_metrics(
+        train("quickstart", epochs=7, out=out, mesh={"cpu_devices": 1}, stop_at=400, callbacks=callbacks)
+    )
     (first, start), (last, end) = marks[0], marks[-1]
     seconds = {row["step"]: row["seconds"] for row in rows if "seconds" in row}
     print(f"Evaluating takes {1 - (seconds[last] - seconds[first]) / (end - start):.1%} of the time (limit 5%)")

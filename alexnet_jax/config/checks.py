@@ -17,7 +17,7 @@ SCHEDULES_THAT_READ = {
 
 def validate(config: Config) -> Config:
     """The config, once every field has the right type and lies in its range."""
-    config = parse(Config, config)
+    config = parse(Config, config, "" if isinstance(config, Config | dict) else "The config")
     if not config.stages:
         raise UserError("The config has no stages. Give it at least Stage().")
     return config

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import textwrap
 import types
 import typing
 from collections.abc import Callable
@@ -75,7 +76,8 @@ def to_json(config: Any, describe: Callable[[Any], str]) -> Any:
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """A field as the user types it. A layer's, such as Conv.size, is no flag."""
+    return name if name[:1].isupper() else "--" + name.replace("_", "-")
 
 
 def override[T](config: T, changes: dict[str, Any]) -> T:
@@ -118,7 +120,8 @@ def parse(kind: Any, value: Any, name: str = "") -> Any:
     if (origin is Literal and value in options) or type(value) is kind or (kind, type(value)) == (float, int):
         return value
     expected = " or ".join(map(str, options)) if origin is Literal else getattr(kind, "__name__", kind)
-    raise UserError(f"{flag(name)} is {value!r}, but must be {expected}.")
+    expected = "a list" if origin is tuple else f"a config.{expected}" if dataclasses.is_dataclass(kind) else expected
+    raise UserError(f"{flag(name)} is {textwrap.shorten(repr(value), 80)}, but must be {expected}.")
 
 
 def _parse_by_rule(kind: Any, rule: Range | Own, value: Any, name: str) -> Any:

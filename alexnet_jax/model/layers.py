@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from alexnet_jax.config import parse
+from alexnet_jax.config.schema import Count, Share, Whole
 from alexnet_jax.errors import UserError
 
 type Shape = tuple[int, ...]
@@ -16,11 +17,15 @@ type Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Conv:
-    filters: int
-    size: int
-    stride: int = 1
-    padding: tuple[int, int] | None = None  # before and after; None keeps the map's size at stride 1
-    groups: int = 1
+    filters: Count
+    size: Count
+    stride: Count = 1
+    padding: tuple[Whole, Whole] | None = None  # before and after, or one number; None keeps the size at stride 1
+    groups: Count = 1
+
+    def __post_init__(self) -> None:
+        if isinstance(self.padding, int):
+            object.__setattr__(self, "padding", (self.padding, self.padding))
 
     @property
     def edges(self) -> tuple[int, int]:
@@ -31,16 +36,16 @@ class Conv:
 class Pool:
     """Max pooling. It overlaps when the stride is smaller than the window."""
 
-    size: int
-    stride: int
-    padding: int = 0  # after the last row and column
+    size: Count
+    stride: Count
+    padding: Whole = 0  # after the last row and column
 
 
 @dataclass(frozen=True)
 class AverageTo:
     """PyTorch's adaptive average pooling: a map of any size becomes `size` × `size`."""
 
-    size: int
+    size: Count
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class LRN:
 
     k: float
     scale: float
-    towers: int = 1
+    towers: Count = 1
 
 
 @dataclass(frozen=True)
@@ -76,12 +81,12 @@ class Root:
 
 @dataclass(frozen=True)
 class Dropout:
-    rate: float
+    rate: Share
 
 
 @dataclass(frozen=True)
 class Dense:
-    units: int
+    units: Count
 
 
 class Shapes(NamedTuple):

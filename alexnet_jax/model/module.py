@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
 
 from alexnet_jax.config import Model, Preprocessing, parse
+from alexnet_jax.config.schema import Count
 from alexnet_jax.errors import UserError
 from alexnet_jax.model import layers
 from alexnet_jax.model.custom import for_mode, module_of
@@ -64,6 +65,9 @@ class AlexNet(nn.Module):
     def __post_init__(self) -> None:
         if not isinstance(self.variant, str | Network | None):  # or Flax would adopt the modules in it
             object.__setattr__(self, "variant", as_variant(self.variant))
+        for name in ("filters", "kernels"):
+            if isinstance(value := getattr(self, name), list):  # so that it can be a static argument
+                object.__setattr__(self, name, tuple(value))
         super().__post_init__()
 
     @classmethod
@@ -81,8 +85,8 @@ class AlexNet(nn.Module):
     @property
     def network(self) -> Network:
         """The table, with every layer's name and shapes in its `nodes`."""
-        classes = self.classes or (self.variant.classes if isinstance(self.variant, Network) else IMAGENET_CLASSES)
-        network = build_network(self.config, int(classes))
+        usual = self.variant.classes if isinstance(self.variant, Network) else IMAGENET_CLASSES
+        network = build_network(self.config, parse(Count | None, self.classes, "AlexNet.classes") or usual)
         return self.variant if network == self.variant else network  # whose nodes are worked out already
 
     @nn.compact

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from alexnet_jax.errors import UserError
 from alexnet_jax.model import layers
 from alexnet_jax.model.initialisers import draw
 from alexnet_jax.model.layers import CLASSIFIER, Network, Node
@@ -68,6 +69,9 @@ class Linear(Sublayer):
 
         # Not self.param, which would insist on the whole shape where a layout gives a shard.
         self.weights = {name: self.variable("params", name, first, name).value for name in self.node.parameters}
+        found, wanted = self.weights["kernel"].shape, self.node.parameters["kernel"]
+        if type(self.setting.placement) is Placement and found != wanted:
+            raise UserError(f"The variables' {self.name} is {found}, but this model and its input need {wanted}.")
 
     @nn.nowrap
     def compute(self, x: jax.Array) -> jax.Array:

@@ -33,7 +33,7 @@ LRNS = {"paper": LRN(2, 1e-4), "convnet": LRN(2, 2e-5), "caffe": LRN(1, 2e-5)}
 
 @dataclass(frozen=True)
 class Variant:
-    image_size: int
+    image_size: int | None  # None: whatever the data or the config says, or else 224
     blocks: tuple[Block, ...]  # one for each convolution
     head: Block = (Dense(4096), ReLU(), Dropout(0.5), Dense(4096), ReLU(), Dropout(0.5))  # up to the classifier
 
@@ -114,7 +114,7 @@ def as_variant(table: Any) -> Variant:
     edge = (_find(layers, Dense) or [len(layers)])[0]
     while edge and isinstance(layers[edge - 1], Dropout):
         edge -= 1
-    return Variant(VARIANTS[DEFAULT].image_size, _blocks(layers[:edge]), layers[edge:])
+    return Variant(None, _blocks(layers[:edge]), layers[edge:])
 
 
 def _layers(table: Any) -> Block:
@@ -151,7 +151,7 @@ def build_network(model: Model, classes: int, base: Variant | None = None) -> Ne
     return Network(
         trunk=tuple(_edit_layer(layer, model) for layer in trunk),
         head=(*(_edit_layer(layer, model) for layer in head), Dense(classes)),
-        image_size=model.image_size or variant.image_size,
+        image_size=model.image_size or variant.image_size or 224,
         loss=model.loss,
     )
 

@@ -1,5 +1,6 @@
 """Which layouts and mesh shapes fit a network and a device count, best first."""
 
+import math
 from dataclasses import dataclass
 
 from alexnet_jax.config import Mesh
@@ -105,6 +106,14 @@ def _objection(network: Network, layout: Layout, b: int, update_every_round: boo
     for node in network.head_nodes if isinstance(layout, Hybrid) else []:
         if (node in dense or node.hidden) and node.input[0] % k:
             return f"cannot split the {node.input[0]} inputs of {node.name} over {k} devices. Leave out --mesh.model"
+    if isinstance(layout, Hybrid) and type(layout).hidden_product is Hybrid.hidden_product:
+        return "has no hidden_product. Write one in a subclass"
+    for node in (node for node in network.nodes if not isinstance(node.layer, Custom)):
+        for name, shape in node.parameters.items():
+            for length, axes in zip(shape, layout.spec(node, name), strict=False):
+                parts = math.prod(getattr(layout, axis) for axis in ([axes] if isinstance(axes, str) else axes or ()))
+                if length % parts:
+                    return f"cannot split the {name} {shape} of {node.name} over {parts} devices"
     if update_every_round:
         if len(dense) == 1 or any(isinstance(layer, BatchNorm | Custom) for layer in network.head):
             return "can update every round only a head with hidden layers, and with no batch norm or layer of your own"

@@ -74,7 +74,13 @@ def fit(
             devices = cluster.start(config.fake_devices, config.mesh.cpu_devices)
             first = jax.process_index() == 0
             console.quiet |= not first
-            job = settle(config, devices, classes=model.classes, images=data if in_memory else None, val=val)
+            job = settle(
+                config,
+                devices,
+                classes=model.classes and model.network.classes,
+                images=data if in_memory else None,
+                val=val,
+            )
             if first:
                 stack.enter_context(files.claimed(job.folder))
                 _reopen(job)
@@ -118,6 +124,8 @@ def _train(job: Job, first: bool) -> bool:
 
 def _write_beginning(job: Job) -> None:
     files.write_record(job.folder, replace(job.record, config=replace(job.config, extend=False)))
+    if not files.checkpoint_steps(job.folder):  # an earlier start, perhaps on other images, left nothing trained
+        (job.folder / files.SEEN).unlink(missing_ok=True)
     if job.data:
         files.write_json(job.folder / files.SPLIT, job.data.record())
         digests = {name: split.rows["digest"] for name, split in job.data.splits.items()}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from alexnet_jax.config import Config, load_config, override, validate
@@ -20,7 +21,7 @@ CORE_RATES, SENDING_RATE = {"jpeg": 1240, "raw": 5350}, 77_000
 
 
 def plan(
-    config: Config | str,
+    config: Config | str | Path,
     devices: int,
     *,
     hardware: str | None = None,
@@ -43,7 +44,7 @@ def plan(
     Returns:
       A dict for each plan, as `alexnet plan --json` prints them.
     """
-    config = validate(config if isinstance(config, Config) else load_config(config))
+    config = validate(load_config(config) if isinstance(config, str | Path) else config)
     batch, timings = config.batch_size or config.reference_batch, {}
     if config.batch_size is None and batch % devices:
         batch = max(devices, batch - batch % devices)

@@ -32,7 +32,8 @@ def refuse_changes(folder: Path, earlier: Record, wanted: Config) -> None:
     if longer and wanted.extend:
         free |= {"steps"}
     changes = [name for name in old | new if old.get(name) != new.get(name) and name not in free]
-    if "steps" in changes and old["epochs"] != new["epochs"] and Config.epochs not in (old["epochs"], new["epochs"]):
+    by_epochs = all(round(c["epochs"] * earlier.examples / c["batch_size"]) == c["steps"] for c in (old, new))
+    if "steps" in changes and by_epochs and old["epochs"] != new["epochs"]:
         changes[changes.index("steps")] = "epochs"  # which is what was typed
     elif "batch_size" in changes and "steps" in changes:
         changes.remove("steps")  # which may only follow from it

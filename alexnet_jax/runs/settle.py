@@ -16,7 +16,7 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.gpus import has_nvlink, why_gpus_are_unused
 from alexnet_jax.model.layers import Dense, Network
 from alexnet_jax.model.trained import Trained
-from alexnet_jax.model.variants import DEFAULT
+from alexnet_jax.model.variants import DEFAULT, as_variant
 from alexnet_jax.ops.backend import cpu_has_bfloat16
 from alexnet_jax.ops.kernels import choose_kernels
 from alexnet_jax.parallel.cluster import everyones, host_ids
@@ -45,6 +45,10 @@ def settle(
     """`images` are data in memory, in place of `config.data`. What can be refused without the data is refused first."""
     folder = run_folder(config)
     _check_needs(config, len(devices), has_data=images is not None or config.data is not None)
+    if images is not None and not (
+        config.model.image_size or as_variant(config.model.variant).image_size or config.init
+    ):
+        config = override(config, {"model.image_size": short_side(images)})  # a table has no size of its own
     if earlier := earlier_run(folder):
         record, data, source = _resumed(folder, earlier, _spelled_out(config, val), len(devices), images, val)
     else:

@@ -3,6 +3,7 @@
 A checkpoint is some named trees of arrays, and a JSON note of counters and checksums. Each tree can be read alone.
 """
 
+import glob
 import json
 import logging
 import shutil
@@ -44,7 +45,7 @@ def prove_checkpoints(folder: Path, sharding: jax.sharding.Sharding) -> None:
     numbers = {"numbers": jax.make_array_from_callback((3,), sharding, lambda _: np.int32([1, 2, 3]))}
     scratch = folder.resolve() / ".proof"
     try:
-        with _quietly(), ocp.Checkpointer(_handler()) as checkpointer:
+        with _quietly(), ocp.Checkpointer(_handler(folder)) as checkpointer:
             checkpointer.save(scratch / "0", args=ocp.args.PyTreeSave(numbers), force=True)
             restored = checkpointer.restore(scratch / "0", args=_placed(numbers))
         np.testing.assert_equal(np.asarray(restored["numbers"]), [1, 2, 3])
@@ -68,7 +69,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, writing: bool) -> None:
         self.folder, self.writing, self.anchor = folder, writing, Anchor(folder)
-        self.path, self.handler = (folder / CHECKPOINTS).resolve(), _handler()
+        self.path, self.handler = (folder / CHECKPOINTS).resolve(), _handler(folder)
         registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
         for name in TREES:
             registry.add(name, ocp.args.PyTreeSave, self.handler)
@@ -219,9 +220,9 @@ def _from_format_1(stored: list[str], wanted: dict[str, Any], read: Callable[[di
     return chosen
 
 
-def _handler() -> Any:
-    """Without OCDBT, whose parts Orbax finds by a glob that fails under a path with brackets."""
-    return ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False)
+def _handler(folder: Path) -> Any:
+    """Orbax finds the parts of an OCDBT store by a glob that it does not escape. It reads either kind anywhere."""
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=not glob.has_magic(str(folder.resolve())), use_compression=False)
 
 
 @contextmanager
@@ -229,8 +230,8 @@ def _quietly() -> Iterator[None]:
     """What goes wrong in Orbax reaches the user as one line, and not as its log."""
 
     def hide_late_callbacks(problem: Any) -> None:
-        """After a failed save, TensorStore's other writes report to an event loop that Orbax has closed."""
-        if str(problem.exc_value) != "Event loop is closed":
+        """After one array has failed, TensorStore's work on the others reports to an event loop that is closed."""
+        if str(problem.exc_value) != "Event loop is closed" and "TensorStore" not in str(problem.exc_value):
             usual_hook(problem)
 
     logger, usual_hook = logging.getLogger("absl"), sys.unraisablehook

@@ -41,8 +41,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(alexne
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train_command, finished_run, tmp_path, damage):
     train_command(tmp_path, "--stop-at", 25)
     change, files = {
-        "flip": (lambda content: bytes(byte ^ 1 for byte in content), "weights/params.*/0*"),
-        "truncate": (lambda content: content[: len(content) // 2], "weights/params.*/0*"),
+        "flip": (lambda content: bytes(byte ^ 1 for byte in content), "weights/**/d/*"),
+        "truncate": (lambda content: content[: len(content) // 2], "weights/**/d/*"),
         "note": (lambda content: content[: len(content) // 2], "note/metadata"),
         "digit": (lambda content: content.replace(b'"step": 25', b'"step": 24'), "note/metadata"),
     }[damage]
@@ -61,7 +61,10 @@ def test_a_damaged_checkpoint_leaves_the_one_before_to_predict_with(alexnet, tra
     assert "Checkpoint 15" in said and all(name in said for name in COLOURS)
 
 
-def test_a_pack_damaged_under_a_run_stops_it_and_the_run_resumes_on_a_new_one(train_command, finished_run, tmp_path):
+def test_a_pack_damaged_under_a_run_stops_it_and_the_run_resumes_on_a_new_one(
+    train_command, finished_run, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ALEXNET_CACHE", str(tmp_path / "empty"))  # or the other tests' pack would stand in
     run, packs = tmp_path / "run", ("--pack-dir", tmp_path / "packs")
     train_command(run, *packs, "--stop-at", 10)
     (records,) = tmp_path.glob("packs/*/train.records")

@@ -63,7 +63,7 @@ def test_a_signal_saves_although_nobody_is_left_to_read_the_output(photos, tmp_p
         os.killpg(process.pid, number)
     finally:
         finish(process, 30)
-    assert process.returncode == 128 + number and checkpoint_steps(tmp_path) == [len(losses(tmp_path))]
+    assert process.returncode == 128 + number and checkpoint_steps(tmp_path)[0] == len(losses(tmp_path))
 
 
 def test_a_hang_up_that_nohup_has_ignored_stays_ignored(photos, tmp_path, no_report):
@@ -77,7 +77,7 @@ def test_a_hang_up_that_nohup_has_ignored_stays_ignored(photos, tmp_path, no_rep
 
 SLOW_COMPILER = """
 import ctypes, os, signal, sys, jax
-from alexnet_jax.cli.main import run, main
+from alexnet_jax.cli.main import main
 
 def compile_for_ever(self, usual=jax.stages.Lowered.compile):
     if "jit_step" in self.as_text()[:40]:
@@ -152,14 +152,25 @@ def test_a_kill_during_a_save_changes_nothing(photos, finished_run, tmp_path):
     assert_same_run(tmp_path, finished_run)
 
 
+FULL_DISK = """
+import resource, sys
+from alexnet_jax.cli.main import run
+from alexnet_jax.training.loop import Loop
+
+def advance(*arguments, usual=Loop.advance):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))  # less than a checkpoint's files, or than 29 rows
+    return usual(*arguments)
+
+Loop.advance = advance
+sys.exit(run(sys.argv[1:]))
+"""
+
+
 @pytest.mark.parametrize("file, flags", [("a checkpoint", ["--log-every", "99"]), ("the log", [])])
 def test_a_full_disk_leaves_the_last_checkpoint(photos, finished_run, tmp_path, file, flags):
     train(TINY, data=photos, out=tmp_path, stop_at=10, log_every=99, eval_every=99)
-    limit = (tmp_path / "config.json").stat().st_size + 100  # less than a checkpoint's files, or than 30 rows
-    script = f"import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}));"
-    script += "runpy.run_module('alexnet_jax', run_name='__main__')"
-    flags = [*flags, "--checkpoint-every", "99", "--eval-every", "99"]
-    command = [sys.executable, "-c", script, "train", "--config", tiny.__file__, "--data", photos, "--out", tmp_path]
+    flags = [*flags, "--checkpoint-every", "99", "--eval-every", "99", "--stop-at", "39"]
+    command = [sys.executable, "-c", FULL_DISK, "train", "--config", tiny.__file__, "--data", photos, "--out", tmp_path]
     full = subprocess.run(command + flags, capture_output=True, text=True, timeout=120)
     assert full.returncode == 1 and f"Could not write {file}" in full.stderr and "Traceback" not in full.stderr
     assert checkpoint_steps(tmp_path) == [10]

@@ -15,7 +15,7 @@ import optax
 import pytest
 
 import alexnet_jax
-from alexnet_jax import AlexNet, AverageTo, Conv, Dense, Tanh, UserError, fit, load, train
+from alexnet_jax import AlexNet, AverageTo, Conv, Dense, Hybrid, Tanh, UserError, fit, load, train
 from alexnet_jax.config import Augment, Input, Mesh, Optimizer, Schedule, Stage
 from alexnet_jax.store.folder import checkpoint_steps
 from tests.smooth import SMOOTH
@@ -218,11 +218,16 @@ def test_a_fit_that_is_killed_and_called_again_ends_as_an_unbroken_one(tmp_path)
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
+def test_a_table_takes_the_size_of_images_in_memory(tmp_path):
+    run = fit(MODEL.clone(image_size=None), optax.sgd(0.1), DATA, steps=1, out=tmp_path, **PLAIN)
+    assert load(run).network == MODEL.network
+
+
 def test_a_callbacks_error_is_raised_after_saving(tmp_path):
     with pytest.raises(ZeroDivisionError):
         fit(MODEL, optax.sgd(0.1), DATA, steps=9, out=tmp_path, callbacks=[lambda row: 1 / (row["step"] - 4)], **PLAIN)
     assert checkpoint_steps(tmp_path) == [4] and len(losses(tmp_path)) == 4
-    for other in (optax.sgd(0.2), optax.adam(0.1)):
+    for other in (optax.sgd(np.float32(0.2)), optax.adam(0.1)):
         with pytest.raises(UserError, match=r"--optimizer chain\(.*-0.1"):
             fit(MODEL, other, DATA, steps=9, out=tmp_path, **PLAIN)
     with pytest.raises(UserError, match="other images"):
@@ -271,7 +276,7 @@ def test_a_config_file_with_a_users_objects_gives_the_same_losses_in_two_process
     "changes, message",
     [
         ({"optimizer": optax.lbfgs()}, "needs more than a step's gradients and loss.*value_fn"),
-        ({"optimizer": "lion"}, "must be Optimizer, or an optax optimizer"),
+        ({"optimizer": "lion"}, "must be a config.Optimizer, or an optax optimizer"),
         ({"model": nn.Dense(3)}, "Put your own modules in its table"),
         ({"model": MODEL.clone(classes=2)}, "the label 2"),
         ({"loss": lambda logits, batch: logits}, "a number for each example"),
@@ -280,6 +285,7 @@ def test_a_config_file_with_a_users_objects_gives_the_same_losses_in_two_process
         ({"mesh": Mesh("exchange", 2, None, True), "fake_devices": 2}, "needs a built-in optimizer"),
         ({"optimizer": optax.sgd, "schedule": Schedule("plateau")}, "watches validation images, and there are none"),
         ({"input": Input(val_fraction=0.2)}, "no effect on data in memory"),
+        ({"layout": Hybrid}, "has no hidden_product"),
         ({"layout": dict}, "dict is not a layout"),
         ({"processes": 2}, "give `train` a Config"),
         ({"stpes": 3}, "no field stpes"),
