@@ -11,7 +11,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -235,12 +235,13 @@ def _quietly() -> Iterator[None]:
             usual_hook(problem)
 
     logger, usual_hook = logging.getLogger("absl"), sys.unraisablehook
-    with ExitStack() as stack:
-        stack.callback(logger.setLevel, logger.level)
-        stack.callback(setattr, sys, "unraisablehook", usual_hook)
-        logger.setLevel(logging.CRITICAL)
-        sys.unraisablehook = hide_late_callbacks
+    level, sys.unraisablehook = logger.level, hide_late_callbacks
+    logger.setLevel(logging.CRITICAL)
+    try:
         yield
+        sys.unraisablehook = usual_hook  # not after a failure, whose callbacks may be yet to come
+    finally:
+        logger.setLevel(level)
 
 
 def _placed(shapes: dict[str, Any]) -> Any:
