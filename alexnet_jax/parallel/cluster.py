@@ -131,8 +131,13 @@ def join_slurm() -> None:
 
     JAX alone would give each task only one GPU.
     """
-    if _slurm_tasks() > 1 and not jax.distributed.is_initialized():
-        _join(gpu_ids=slurm_gpus(), cluster_detection_method="slurm")
+    from jax._src import xla_bridge
+
+    if _slurm_tasks() == 1 or jax.distributed.is_initialized():
+        return
+    if xla_bridge.backends_are_initialized():
+        raise UserError(f"JAX started before this task could join the others. Call {__name__}.join_slurm() first.")
+    _join(gpu_ids=slurm_gpus(), cluster_detection_method="slurm")
 
 
 def refuse_processes_under_slurm() -> None:

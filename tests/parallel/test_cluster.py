@@ -23,9 +23,13 @@ def initialize(monkeypatch):
     return initialize
 
 
-def test_a_slurm_task_joins_once_with_its_share_and_starts_no_processes(initialize):
+def test_a_slurm_task_joins_once_with_its_share_and_starts_no_processes(initialize, monkeypatch):
     os.environ |= {"SLURM_STEP_NUM_TASKS": "6", "SLURM_STEP_TASKS_PER_NODE": "4,2", "SLURM_NODEID": "0"}
     os.environ |= {"SLURM_LOCALID": "3", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    jax.devices()
+    with pytest.raises(UserError, match=r"join_slurm\(\) first"):
+        cluster.join_slurm()
+    monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
     cluster.join_slurm()
     cluster.join_slurm()
     assert [call.kwargs["local_device_ids"] for call in initialize.call_args_list] == [[3]]
