@@ -1,13 +1,18 @@
 """Notes and progress, on standard error so that standard output can carry JSON."""
 
 import errno
+import io
 import os
+import select
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
 
 from rich.console import Console
+
+hurry = threading.Event()  # set while a run is stopping
 
 
 class _Stderr:
@@ -22,12 +27,22 @@ class _Stderr:
 
     def write(self, text: str) -> None:
         try:
+            if not self._has_room():
+                return
             self.stream.write(text)
             self.stream.flush()
         except OSError as error:
             if error.errno in (errno.EPIPE, errno.EIO):  # or Python's own flush at exit would fail, with status 120
                 with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
                     os.dup2(nowhere.fileno(), self.stream.fileno())
+
+    def _has_room(self) -> bool:
+        """Waits for a stalled terminal or a full pipe, but not once there is a hurry."""
+        with suppress(io.UnsupportedOperation, ValueError, TypeError):  # a notebook's stream is no file
+            while not select.select([], [self.stream], [], 0.1)[1]:
+                if hurry.is_set():
+                    return False
+        return True
 
     def flush(self) -> None:
         """Each write is flushed."""

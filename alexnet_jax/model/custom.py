@@ -41,6 +41,7 @@ def module_of(layer: Custom) -> nn.Module:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
+    subclass: type
     for subclass in kind.__subclasses__():
         yield from (subclass, *_subclasses(subclass))
 
@@ -60,7 +61,7 @@ def measure(layer: Custom, shape: Shape) -> Shapes:
     y, variables = jax.eval_shape(lambda: nn.unbox(start(jax.random.key(0), jnp.zeros((2, *shape)), **keywords)))
     if others := variables.keys() - {"params", "batch_stats"}:
         raise UserError(f"{layer.kind} has the variables {min(others)!r}. Keep its state in 'batch_stats'.")
-    output = getattr(y, "shape", ())
+    output: Shape = getattr(y, "shape", ())
     if output[:1] != (2,) or not (len(output) == 2 or (len(output) == 4 and output[1] == output[2])):
         raise UserError(f"{layer.kind} must give square maps (N, H, W, C) or features (N, F), not {output}.")
     parameters, statistics = (

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +119,8 @@ def _train(job: Job, first: bool) -> bool:
             prove_checkpoints(job.folder, job.sharded.on(P()))
         if first:
             _write_beginning(job)
-        in_turn(lambda: [cache.hold(pack, job.folder) for pack in _packs(job)])  # each host may have its own
+        for pack in _packs(job):
+            in_turn(partial(cache.hold, pack, job.folder))  # each host may have a copy of its own
     return run_job(job)
 
 
@@ -132,9 +134,11 @@ def _write_beginning(job: Job) -> None:
         write_seen(job.folder, digests, inherited_from=job.config.init)
 
 
-def _packs(job: Job) -> set[Path]:
+def _packs(job: Job) -> list[Path]:
     """Those that the run reads."""
-    return {split.path.parent for split in job.data.splits.values() if split.path} if job.data else set()
+    return (
+        list(dict.fromkeys(split.path.parent for split in job.data.splits.values() if split.path)) if job.data else []
+    )
 
 
 def _report(job: Job) -> None:

@@ -18,8 +18,8 @@ WHERE_AND_HOW_OFTEN = {
 
 def refuse_changes(folder: Path, earlier: Record, wanted: Config) -> None:
     """`wanted` has its batch size and steps settled."""
-    assert earlier.config.steps and wanted.steps
     wanted = validate(to_json(wanted, describe))  # as it would be read back
+    assert earlier.config.steps and wanted.steps
     old, new = flatten(earlier.config), flatten(wanted)
     free = WHERE_AND_HOW_OFTEN | (idle_fields(earlier.config).keys() & idle_fields(wanted).keys())
     if _sees_its_batch(earlier.network):

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ import numpy as np
 from alexnet_jax.allocator import scratch_kept
 from alexnet_jax.console import note
 from alexnet_jax.errors import UserError
+from alexnet_jax.feed.training import Feed
 from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.trained import Weights
 from alexnet_jax.ops.backend import runs_ahead
@@ -46,6 +46,7 @@ class Loop:
         self.look_every = max(1, min(MOST_UNSEEN, int(LOOK_SECONDS / job.plan.cost.predicted_seconds)))
         self.save_at = time.monotonic() + CHECKPOINT_SECONDS
         self.between_dispatches: Callable[[], None] = lambda: None
+        self.clock = 0.0  # at the last look
 
     def run(self) -> None:
         """To the end or to --stop-at. A request to stop raises Stopped, after saving."""
@@ -63,7 +64,7 @@ class Loop:
             raise
         self.save()
 
-    def run_stage(self, stage: PlannedStage, feed: Any, last: int) -> None:
+    def run_stage(self, stage: PlannedStage, feed: Feed | None, last: int) -> None:
         progress, end = self.progress, min(stage.steps.stop, last)
         self.between_steps(stage)  # a signal may have cut this step's evaluation short
         if progress.step >= end:
@@ -172,10 +173,12 @@ class Loop:
             loss = f"{tally.diverged_loss:.4g} at step {tally.diverged}"
             raise UserError(f"The loss is {loss}: the run has diverged. {advice} --learning-rate.")
         started, self.clock = self.clock, time.perf_counter()
-        sums = {"loss": float(tally.loss), "error": float(tally.error), "seconds": self.clock - started}
-        progress.seconds += sums["seconds"]
+        seen = Window(
+            times.steps, float(tally.loss), float(tally.error), self.clock - started, times.waited, tally.alive
+        )
+        progress.seconds += seen.seconds
         latest = {"seconds": progress.seconds} | ({} if stage.schedule is None else {"learning_rate": rate})
-        self.monitor.observe(step, progress.stage, replace(times, alive=tally.alive, **sums), **latest)
+        self.monitor.observe(step, progress.stage, seen, **latest)
         return int(tally.request)
 
     def between_steps(self, stage: PlannedStage, save: bool = False) -> None:
@@ -207,7 +210,7 @@ class Loop:
         return known or self.validator(weights, split)
 
 
-def _idle_seconds(coming: Future[Any], running: jax.Array) -> float:
+def _idle_seconds(coming: Future[Any], running: Any) -> float:
     """Waits for a batch. Only the time after the device has run out of steps counts."""
     while not (coming.done() or running.is_ready()):
         wait([coming], 0.0002)

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
-from alexnet_jax.console import note
+from alexnet_jax.console import hurry, note
 
 FAILED = 255  # in place of a signal's number: a process met an error that leaves the weights sound
 POLL_SECONDS = 0.05
@@ -47,10 +47,12 @@ class Stops:
     def __init__(self, everyones: Callable[[int], list[int]]) -> None:
         self.everyones, self.alone = everyones, len(everyones(0)) == 1
         self.number = 0
+        hurry.clear()
         self.error: BaseException | None = None
 
     def request(self, number: int) -> None:
         self.number = self.number or number
+        hurry.set()
 
     def fail(self, error: BaseException) -> None:
         """Stop as soon as the others can, save, and then raise this."""

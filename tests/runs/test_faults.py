@@ -3,6 +3,7 @@
 import os
 import pty
 import random
+import select
 import signal
 import subprocess
 import sys
@@ -64,6 +65,22 @@ def test_a_signal_saves_although_nobody_is_left_to_read_the_output(photos, tmp_p
     finally:
         finish(process, 30)
     assert process.returncode == 128 + number and checkpoint_steps(tmp_path)[0] == len(losses(tmp_path))
+
+
+def test_a_signal_saves_although_the_output_has_stalled(photos, tmp_path):
+    reader, writer = os.pipe()
+    process = start(
+        photos, tmp_path, *ENDLESS[:4], "--checkpoint-every", 999, "--config", smooth.__file__, stderr=writer
+    )
+    try:
+        wait_for_step(process, tmp_path, 5)
+        while select.select([], [writer], [], 0.5)[1]:  # until the pipe is full
+            time.sleep(0.05)
+        process.terminate()
+    finally:
+        finish(process, 30)
+        os.close(reader), os.close(writer)
+    assert process.returncode == 143 and checkpoint_steps(tmp_path)[0] == len(losses(tmp_path))
 
 
 def test_a_hang_up_that_nohup_has_ignored_stays_ignored(photos, tmp_path, no_report):
