@@ -39,11 +39,12 @@ def measure(config: Config) -> tuple[str, str, dict[str, float]]:
     for plan in compare(job.record.network, config.mesh, wanted, job.batch, job.precision, hardware_at_hand(devices)):
         note(f"Timing {plan}")
         sharded = replace(job.sharded, layout=plan.layout, mesh=make_mesh(devices, plan.layout))
-        seconds[str(plan)] = _step_seconds(replace(job, plan=plan, sharded=sharded))
+        seconds[str(plan)] = step_seconds(replace(job, plan=plan, sharded=sharded))
     return hardware_name(devices), job.precision, seconds
 
 
-def _step_seconds(job: Job) -> float:
+def step_seconds(job: Job) -> float:
+    """The median of a few steps of the last stage, on noise."""
     stage, times = plan_stages(job)[-1], []
     inputs, shardings = noise(job, stage), job.sharded.shardings(stage.step.state_shapes)
     state = jax.jit(stage.step.begin, out_shardings=shardings)(first_weights(job, Stops(cluster.everyones)))

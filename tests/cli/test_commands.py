@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from alexnet_jax.cli.main import COMMANDS, run
+from alexnet_jax.training import loop
 from tests import smooth, tiny
 
 
@@ -78,15 +79,34 @@ def test_plan_measures(alexnet):
 
 
 @pytest.mark.slow
-def test_a_users_study_shares_and_resumes_its_runs(alexnet, photos, tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "from alexnet_jax.training.studies import Study\n"
-        "none = {'learning_rate': 1e-12, 'name': 'too long for a folder' * 20}\n"
-        "study = Study('Rates', 'Some rate is needed.', {'usual': {}, 'none': none})"
-    )
-    flags = tmp_path / "mine.py", "--config", tiny.__file__, "--data", photos, "--out", tmp_path, "--seeds", 1
-    assert "| usual | 100.0 |" in alexnet("study", *flags)
-    assert alexnet("study", *flags).count("is finished") == 2 and (tmp_path / "mine.png").exists()
+def test_a_users_study_shares_and_resumes_its_runs(alexnet, photos, tmp_path, no_report, monkeypatch):
+    def write_study(arguments):
+        (tmp_path / "mine.py").write_text(
+            "from alexnet_jax.training.studies import Study\n"
+            "none = {'learning_rate': 1e-12, 'name': 'too long for a folder' * 20, 'callbacks': (lambda row: None,)}\n"
+            f"study = Study('Rates', 'Some rate is needed.', {arguments})"
+        )
+
+    programs, compiling = [], loop.compiling
+    monkeypatch.setattr(loop, "compiling", lambda step: programs.append(step.lower().as_text()) or compiling(step))
+    flags = tmp_path / "mine.py", "--config", smooth.__file__, "--data", photos, "--out", tmp_path
+
+    write_study("{'usual': {}, 'the same': {}}")
+    said = alexnet("study", *flags, "--quick")
+    assert "smoke test" in said and "Some rate" not in said and "One seed" not in said
+    assert {path.name for path in tmp_path.iterdir()} == {"mine.py", "quick"}
+
+    write_study("{'none': none, 'usual': {}}, rates=(1e6, 1)")
+    said = alexnet("study", *flags, "--seeds", 2)
+    assert said.index("An estimate: about") < said.index("96 steps left in 8 run(s)") < said.index("seed 0")
+    assert "| usual, rate × 1e+06 (2 of 2 diverged) | – |" in said
+    assert "| usual, rate × 1 | none, rate × 1" in said  # compared at its better rate
+    assert len(programs) == 9 and len(set(programs)) == 1  # neither the seed nor the rate is compiled in
+
+    write_study("{'none': none, 'usual': {}}")
+    said = alexnet("study", *flags, "--seeds", 1)
+    assert said.count("is finished") == 2 and "One seed" in said and (tmp_path / "mine.png").exists()
+    assert "Leave out --stop-at" in alexnet("study", *flags, "--stop-at", 2, status=1)
     (tmp_path / "mine.md").write_text("My notes")
     assert "mine.md was not written by a study" in alexnet("study", *flags, status=1)
     assert (tmp_path / "mine.md").read_text() == "My notes"

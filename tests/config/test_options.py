@@ -96,7 +96,10 @@ def test_the_arms_of_a_built_in_study_are_sound_and_differ(name):
     arms = [changed(load_config("ablation"), changes) for changes in STUDIES[name].arms.values()]
     for arm in arms:
         refuse_idle_fields(arm)
+        assert (arm.model.init == "paper") == (arm.input.normalize == "mean") == (arm.learning_rate == 0.01)
+        assert (arm.epochs, arm.input.train_per_class, arm.model.units) == (40, None, None)  # smaller runs mislead
     assert len(set(arms)) == len(arms) > 1
+    assert {arm for pair in STUDIES[name].comparisons for arm in pair} <= STUDIES[name].arms.keys()
 
 
 def test_a_resume_keeps_its_precision_and_its_micro_batches(photos, tmp_path, monkeypatch, capsys):
