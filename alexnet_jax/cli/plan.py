@@ -10,8 +10,9 @@ import alexnet_jax
 from alexnet_jax.cli.options import positive, with_config
 from alexnet_jax.config import flag
 from alexnet_jax.errors import UserError
+from alexnet_jax.model.module import IMAGENET_CLASSES
 from alexnet_jax.parallel.cost import HARDWARE, Hardware
-from alexnet_jax.runs.settle import IMAGENET_CLASSES, IMAGENET_IMAGES
+from alexnet_jax.runs.settle import IMAGENET_IMAGES
 
 
 def plan(parser: argparse.ArgumentParser, arguments: list[str]) -> None:

@@ -26,10 +26,13 @@ def validate(config: Config) -> Config:
 def changed(config: Config, changes: dict[str, Any]) -> Config:
     """`override`, checked. Fields that the changes leave without effect return to their defaults.
 
-    So `steps` replaces a config's epochs, `epochs` its steps, and another kind of schedule its milestones.
+    So `steps` replaces a config's epochs, `epochs` its steps, `init` its variant, and a schedule's kind its milestones.
     """
     before = flatten(config := validate(config))
-    after = validate(override(config, ({"steps": None} if "epochs" in changes else {}) | changes))
+    replaced: dict[str, Any] = {"steps": None} if "epochs" in changes else {}
+    if changes.get("init") and isinstance(config.model.variant, str):
+        replaced["model.variant"] = None
+    after = validate(override(config, replaced | changes))
     fields, defaults, idle_before = flatten(after), _defaults(after), idle_fields(config)
     idle = [name for name in idle_fields(after) if name not in idle_before and name not in changes]
     left = [name for name in idle if fields[name] == before.get(name)]

@@ -15,7 +15,7 @@ from alexnet_jax.feed.resident import Resident
 from alexnet_jax.feed.shards import Shards
 from alexnet_jax.feed.streamed import Streamed
 
-type Inputs = dict[str, jax.Array]
+type Sent = dict[str, jax.Array]
 
 
 class Feed:
@@ -38,13 +38,13 @@ class Feed:
     ) -> None:
         source = Resident if place == "device" else Streamed
         self._source = source(split, Shards(sharding, batch), Order(len(split), batch, seed, stripes), workers)
-        self._generators: weakref.WeakSet[Generator[Future[Inputs]]] = weakref.WeakSet()
+        self._generators: weakref.WeakSet[Generator[Future[Sent]]] = weakref.WeakSet()
 
     def shapes(self, crop: Crop) -> dict[str, jax.ShapeDtypeStruct]:
         """Of one step's inputs, with their shardings. Nothing need be loaded yet."""
         return self._source.shapes(crop)
 
-    def cut(self, crop: Crop, inputs: Inputs, step: jax.Array) -> dict[str, jax.Array]:
+    def cut(self, crop: Crop, inputs: Sent, step: jax.Array) -> dict[str, jax.Array]:
         """The global batch: uint8 "image", int32 "label" and the data's other keys. Pure, for use under `jit`."""
         return self._source.cut(crop, inputs, step)
 
@@ -52,7 +52,7 @@ class Feed:
         """Puts resident images on the devices, once. Every process calls `check_stop` equally often meanwhile."""
         self._source.load(check_stop)
 
-    def batches(self, crop: Crop, start: int) -> Generator[Future[Inputs]]:
+    def batches(self, crop: Crop, start: int) -> Generator[Future[Sent]]:
         """Without waiting, the future inputs of each step from `start` on: done once they are on the devices.
 
         Steps may share inputs, so they must not be donated.

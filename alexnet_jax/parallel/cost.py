@@ -83,7 +83,7 @@ def predict(
         transfers = accumulate * [Transfer(sent, axes, calls=1) for sent, axes in traced]
     state = 4 * sum(size * updates for _, size, _, updates in _parameters(network, layout, passes))
     weights = 4 * sum(size for _, size, _, _ in _parameters(network, layout, passes))
-    maps = BYTES[precision] * b * sum(math.prod(node.output) for node in network.nodes)
+    maps = BYTES[precision] * (b / accumulate) * sum(math.prod(node.output) for node in network.nodes)
     flops = 6 * b * sum(node.multiplications for node in network.nodes)
     seconds = flops / (1e12 * getattr(hardware, f"{precision}_tflops"))
     normalised = BYTES[precision] * b * sum(math.prod(n.output) for n in network.nodes if isinstance(n.layer, LRN))

@@ -19,7 +19,7 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.model.module import AlexNet
 from alexnet_jax.parallel import cluster
 from alexnet_jax.runs.opening import in_turn
-from alexnet_jax.runs.resuming import refuse_other_run
+from alexnet_jax.runs.resuming import refuse_changes, refuse_other_run
 from alexnet_jax.runs.settle import settle
 from alexnet_jax.runs.summary import describe, describe_results
 from alexnet_jax.store import folder as files
@@ -101,6 +101,7 @@ def fit(
 def _reopen(job: Job) -> None:
     """Looks again, now that the folder is locked: another run may have used it while this one packed."""
     if earlier := files.earlier_run(job.folder):
+        refuse_changes(job.folder, earlier, job.config)
         refuse_other_run(job.folder, earlier, job.record)
         if earlier.config.steps != job.steps:
             if not files.checkpoint_steps(job.folder):

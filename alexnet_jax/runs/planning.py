@@ -8,13 +8,12 @@ from typing import Any
 from alexnet_jax.config import Config, load_config, override, validate
 from alexnet_jax.console import note
 from alexnet_jax.data.pages import planned_bytes
-from alexnet_jax.model.variants import build_network
+from alexnet_jax.model.module import IMAGENET_CLASSES
 from alexnet_jax.parallel.cost import BYTES, HARDWARE, Hardware
 from alexnet_jax.parallel.planner import Plan, compare, is_pinned
 from alexnet_jax.runs.measure import measure as measure_here
 from alexnet_jax.runs.processes import run_processes
-from alexnet_jax.runs.settle import IMAGENET_CLASSES, IMAGENET_IMAGES
-from alexnet_jax.training.start import choose_resize
+from alexnet_jax.runs.settle import IMAGENET_IMAGES, planned_network
 
 # Crops of 224 pixels a second on an H100's host: from one core, by the pack's encoding; and to one device.
 CORE_RATES, SENDING_RATE = {"jpeg": 1240, "raw": 5350}, 77_000
@@ -57,11 +56,11 @@ def plan(
             run_processes(measure_here, config) if config.processes > 1 else measure_here(config)
         )
         name = hardware or found
-    network, machine = build_network(config.model, classes), replace(HARDWARE[name], **figures)  # type: ignore[arg-type]
+    (network, resize), machine = planned_network(config, classes), replace(HARDWARE[name], **figures)  # type: ignore[arg-type]
     if network.custom_nodes:
         own = ", ".join(node.name for node in network.custom_nodes)
         note(f"The arithmetic of your own layers ({own}), and what they send, cannot be planned and is left out.")
-    resize, rows = choose_resize(config, None, network.image_size), []
+    rows = []
     for each in compare(network, config.mesh, devices, batch, precision, machine, config.accumulate):
         row = {"layout": each.name, "data": each.layout.data, "model": each.layout.model, "batch_size": batch}
         row |= {"pinned": is_pinned(each, config.mesh), "hardware": name, "precision": precision} | asdict(each.cost)

@@ -64,13 +64,15 @@ def run_processes(task: Callable[[Config], Any], config: Config) -> Any:
     for answer in answers:
         if "error" in answer:
             raise UserError(answer["error"])
-    if signals or STOPPED in statuses:
-        raise Stopped(*signals[:1])
+    if signals:
+        raise Stopped(signals[0])
     for index, status in enumerate(statuses):
-        if status:
+        if status and status != STOPPED:
             raise UserError(
                 f"Process {index} died (status {status}), so the others were stopped. The same command resumes."
             )
+    if STOPPED in statuses:
+        raise Stopped
     return answers[0]["result"]
 
 

@@ -44,7 +44,7 @@ def refuse_changes(folder: Path, earlier: Record, wanted: Config) -> None:
 
 
 def refuse_other_run(folder: Path, earlier: Record, wanted: Record) -> None:
-    refuse_changes(folder, earlier, wanted.config)
+    """What two equal configs may still differ in."""
     if earlier.fingerprint != wanted.fingerprint:
         given = f"--data {wanted.config.data} holds" if wanted.config.data else "these"
         raise UserError(f"{folder} was trained or validated on other images than {given}. Choose another --out.")

@@ -15,6 +15,7 @@ from alexnet_jax.data.order import choose_stripes
 from alexnet_jax.errors import UserError
 from alexnet_jax.gpus import has_nvlink, why_gpus_are_unused
 from alexnet_jax.model.layers import Dense, Network
+from alexnet_jax.model.module import IMAGENET_CLASSES
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.model.variants import DEFAULT, as_variant
 from alexnet_jax.ops.backend import cpu_has_bfloat16
@@ -31,7 +32,7 @@ from alexnet_jax.training.job import Job
 from alexnet_jax.training.stages import check_stages, stage_ends
 from alexnet_jax.training.start import check_edits, check_inherited, choose_colours, choose_network, choose_resize
 
-IMAGENET_CLASSES, IMAGENET_IMAGES = 1000, 1_281_167  # `synthetic` has as many
+IMAGENET_IMAGES = 1_281_167  # `synthetic` has as many
 
 
 def run_folder(config: Config) -> Path:
@@ -147,10 +148,18 @@ def _with_length(config: Config, examples: int) -> tuple[Config, int, int]:
     return replace(config, batch_size=batch, steps=steps), batch, steps
 
 
+def planned_network(config: Config, classes: int) -> tuple[Network, int]:
+    """The network that a run would have, and its images' short side. torchvision's are known without its download."""
+    if config.init == "torchvision":
+        config = replace(config, init=None, model=replace(config.model, variant="torchvision"))
+    source = read_model(config.init) if config.init else None
+    network = choose_network(config, source, classes)
+    return network, choose_resize(config, source, network.image_size)
+
+
 def prepare_data(config: Config, data: str) -> Dataset:
-    """The data as a run of this config would open it. torchvision's sizes are known without its download."""
-    source = read_model(config.init) if config.init and config.init != "torchvision" else None
-    resize = choose_resize(config, source, choose_network(config, source, 2).image_size)
+    """The data as a run of this config would open it."""
+    _, resize = planned_network(config, 2)
     if dataset := open_data(_spelled_out(replace(config, data=data), None), resize):
         return dataset
     raise UserError("synthetic is made on the device, so there is nothing to prepare.")

@@ -34,6 +34,10 @@ class Damaged(UserError):
     pass
 
 
+class Unwritten(UserError):
+    pass
+
+
 @contextmanager
 def open_checkpoints(folder: Path, writing: bool = True) -> Iterator["Checkpoints"]:
     with _quietly(), closing(Checkpoints(folder, writing)) as checkpoints:
@@ -50,7 +54,7 @@ def prove_checkpoints(folder: Path, sharding: jax.sharding.Sharding) -> None:
             restored = checkpointer.restore(scratch / "0", args=_placed(numbers))
         np.testing.assert_equal(np.asarray(restored["numbers"]), [1, 2, 3])
     except Exception as error:
-        raise UserError(f"Cannot keep checkpoints in {folder} ({_brief(error)}). Choose another --out.") from error
+        raise Unwritten(f"Cannot keep checkpoints in {folder} ({_brief(error)}). Choose another --out.") from error
     finally:
         if jax.process_index() == 0:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -193,7 +197,7 @@ class Checkpoints:
             yield
         except (OSError, ValueError) as error:
             self.anchor.check()
-            raise UserError(
+            raise Unwritten(
                 f"Could not write a checkpoint in {self.folder} ({_brief(error)}). The earlier ones are untouched: "
                 "make room on the disk, and the same command resumes."
             ) from error
@@ -235,12 +239,15 @@ def _quietly() -> Iterator[None]:
             usual_hook(problem)
 
     logger, usual_hook = logging.getLogger("absl"), sys.unraisablehook
-    level, sys.unraisablehook = logger.level, hide_late_callbacks
+    level, restored, sys.unraisablehook = logger.level, usual_hook, hide_late_callbacks
     logger.setLevel(logging.CRITICAL)
     try:
         yield
-        sys.unraisablehook = usual_hook  # not after a failure, whose callbacks may be yet to come
+    except (Damaged, Unwritten):
+        restored = hide_late_callbacks  # which may be yet to come
+        raise
     finally:
+        sys.unraisablehook = restored
         logger.setLevel(level)
 
 

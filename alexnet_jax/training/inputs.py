@@ -40,21 +40,19 @@ class Inputs:
     start: Callable[[int], Batches]  # loads what stays on the devices, and gives the inputs from that step on
 
 
-def open_feed(job: Job, stages: list[PlannedStage]) -> Feed | None:
-    """The run's images, placed for the stages that read them in every step. It says where they are."""
+def open_feed(job: Job, stages: list[PlannedStage]) -> tuple[Feed | None, int]:
+    """The run's images, for the stages that read them in every step, and the bytes they will take of each device."""
     crops = [stage.crop for stage in stages if not stage.step.cached]
     if job.data is None or not crops:
-        return None
-    split, sharding, stripes = job.data.splits["train"], job.sharded.on(job.sharded.batch), job.record.resolved.stripes
-    wish, seed = job.config.input.place, job.config.seed
-    place = choose_place(
-        wish, split, sharding, stripes=stripes, reserved_bytes=job.plan.cost.reserved_bytes, crops=crops
-    )
-    size = f"{resident_bytes(split, sharding, stripes=stripes) / 1e6:,.1f} MB on each"
-    note(
-        f"Input: the training images {f'stay on the devices, {size}' if place == 'device' else 'stream from the host'}."
-    )
-    return Feed(split, sharding, batch=job.batch, seed=seed, stripes=stripes, place=place, workers=job.config.workers)
+        return None, 0
+    config, split, stripes = job.config, job.data.splits["train"], job.record.resolved.stripes
+    sharding, reserved = job.sharded.on(job.sharded.batch), job.plan.cost.reserved_bytes
+    place = choose_place(config.input.place, split, sharding, stripes=stripes, reserved_bytes=reserved, crops=crops)
+    size = resident_bytes(split, sharding, stripes=stripes) if place == "device" else 0
+    where = f"stay on the devices, {math.ceil(size / 1e6):,} MB on each" if size else "stream from the host"
+    note(f"Input: the training images {where}.")
+    options: dict[str, Any] = {"batch": job.batch, "seed": config.seed, "stripes": stripes, "workers": config.workers}
+    return Feed(split, sharding, place=place, **options), size
 
 
 def stage_inputs(job: Job, stage: PlannedStage, feed: Feed | None, weights: Weights, stops: Stops) -> Inputs:

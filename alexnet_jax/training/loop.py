@@ -23,7 +23,7 @@ from alexnet_jax.training.inputs import Batches, everywhere, open_feed, stage_in
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.monitor import Monitor
 from alexnet_jax.training.progress import Progress
-from alexnet_jax.training.signals import Stopped, Stops, compiling
+from alexnet_jax.training.signals import POLL_SECONDS, Stopped, Stops, compiling
 from alexnet_jax.training.stages import PlannedStage
 from alexnet_jax.training.step import RATES, Controls, Tally
 from alexnet_jax.training.validation import Validator
@@ -51,48 +51,51 @@ class Loop:
     def run(self) -> None:
         """To the end or to --stop-at. A request to stop raises Stopped, after saving."""
         progress, last = self.progress, min(self.job.steps, self.job.config.stop_at or self.job.steps)
-        try:
-            feed = open_feed(self.job, progress.stages[progress.stage :])
-            with closing(feed) if feed else nullcontext():
-                while True:
-                    self.run_stage(progress.stages[progress.stage], feed, last)
-                    if progress.step >= last:
-                        break
-                    progress.next_stage()
-        except Stopped:
-            self.save()
-            raise
+        feed, self.validator.promised_bytes = open_feed(self.job, progress.stages[progress.stage :])
+        with closing(feed) if feed else nullcontext():
+            while True:
+                with ExitStack() as stack:  # closed after saving, since an input that has stalled may never close
+                    try:
+                        self.run_stage(progress.stages[progress.stage], feed, last, stack)
+                        if progress.step >= last:
+                            break
+                        stack.close()
+                        progress.next_stage()
+                    except Stopped:
+                        self.save()
+                        raise
         self.save()
 
-    def run_stage(self, stage: PlannedStage, feed: Feed | None, last: int) -> None:
+    def run_stage(self, stage: PlannedStage, feed: Feed | None, last: int, stack: ExitStack) -> None:
         progress, end = self.progress, min(stage.steps.stop, last)
         self.between_steps(stage)  # a signal may have cut this step's evaluation short
         if progress.step >= end:
             return
         inputs = stage_inputs(self.job, stage, feed, progress.state.weights, self.stops)
         program = compiling(stage.step.trace(inputs.cut, inputs.shapes))  # while the data loads
-        if self.next_event(stage) <= end:
+        if min(self.due(stage, progress.step)[:2]) <= end:
             self.validator.compile(progress.state.weights)
-        with ExitStack() as stack:
-            batches = stack.enter_context(closing(inputs.start(progress.step)))
-            step = self.stops.result(program)
-            if self.validator.compiling:  # or it would take cores from the first steps
-                self.stops.result(self.validator.compiling)
-            sizes = step.memory_analysis()
-            self.between_dispatches = stack.enter_context(
-                scratch_kept(sizes.temp_size_in_bytes, sizes.output_size_in_bytes)
-            )
-            while progress.step < end:
-                until = min(self.next_event(stage), end)
-                if self.tracing and self.advance(stage, step, batches, min(until - 1, progress.step + 2)) != STOP:
-                    trace = jax.profiler.trace(self.job.folder, create_perfetto_trace=True)
-                    with trace if self.monitor.log else nullcontext():
-                        request = self.advance(stage, step, batches, min(until, progress.step + 3))
-                    self.tracing = False
-                else:
-                    request = self.advance(stage, step, batches, until)
-                self.stops.check()
-                self.between_steps(stage, save=request == SAVE)
+        batches = stack.enter_context(closing(inputs.start(progress.step)))
+        if not stage.step.cached:
+            self.validator.promised_bytes = 0  # the training images have taken theirs
+        step = self.stops.result(program)
+        if self.validator.compiling:  # or it would take cores from the first steps
+            self.stops.result(self.validator.compiling)
+        sizes = step.memory_analysis()
+        self.between_dispatches = stack.enter_context(
+            scratch_kept(sizes.temp_size_in_bytes, sizes.output_size_in_bytes)
+        )
+        while progress.step < end:
+            until = min(*self.due(stage, progress.step), end)
+            if self.tracing and self.advance(stage, step, batches, min(until - 1, progress.step + 2)) != STOP:
+                trace = jax.profiler.trace(self.job.folder, create_perfetto_trace=True)
+                with trace if self.monitor.log else nullcontext():
+                    request = self.advance(stage, step, batches, min(until, progress.step + 3))
+                self.tracing = False
+            else:
+                request = self.advance(stage, step, batches, until)
+            self.stops.check()
+            self.between_steps(stage, save=request == SAVE)
 
     def due(self, stage: PlannedStage, after: int) -> tuple[int, int, int]:
         """The first steps after this one to be followed by a look for a plateau, an evaluation and a checkpoint."""
@@ -110,9 +113,6 @@ class Loop:
         plateau = following(epoch, stage.span.start) if stage.watches_plateaus else end + 1
         return plateau, min(evaluation, plateau, end), min(following(job.config.checkpoint_every or end), end)
 
-    def next_event(self, stage: PlannedStage) -> int:
-        return min(self.due(stage, self.progress.step))
-
     def advance(self, stage: PlannedStage, step: Compiled, batches: Batches, until: int) -> int:
         """Steps up to `until`, or until a process asks for something else, which is returned.
 
@@ -126,7 +126,7 @@ class Loop:
         try:
             while progress.step < until and not request and not (stops.alone and stops.number):
                 if not (coming := next(batches)).done():
-                    unseen.waited += _idle_seconds(coming, progress.state.step)
+                    unseen.waited += self.idle_seconds(coming)
                 if coming.exception():
                     with stops.saving_first():
                         coming.result()
@@ -143,11 +143,24 @@ class Loop:
                     request = self.look(stage, *looks.popleft()) if len(looks) > ahead else NOTHING
         except Stopped:
             request = STOP
-        for late in [*looks, *[(progress.step, tally, unseen, rate)] * bool(unseen.steps)]:
+        if unseen.steps:
+            looks.append((progress.step, tally, unseen, rate))
+        for late in looks:
             request = max(request, self.look(stage, *late))
         if request != SAVE or progress.step == until:  # the clock must not decide which rows there are
             self.monitor.end_row()
         return request
+
+    def idle_seconds(self, coming: Future[Any]) -> float:
+        """Waits for a batch. Only the time after the devices have run out of steps counts."""
+        running: Any = self.progress.state.step
+        while not (coming.done() or running.is_ready()):
+            wait([coming], 0.0002)
+        start = time.perf_counter()
+        while not wait([coming], POLL_SECONDS).done:
+            if self.stops.alone:  # others would be waiting for this process in the step
+                self.stops.check()
+        return time.perf_counter() - start
 
     def controls(self) -> Iterator[tuple[float, Controls]]:
         """Each step's learning rate and controls, from the next step on."""
@@ -186,7 +199,7 @@ class Loop:
         if step == 0:
             return
         plateau, evaluate, checkpoint = (due == step for due in self.due(stage, step - 1))
-        if evaluate and split and progress.evaluated < step > stage.steps.start:
+        if evaluate and split and step > max(progress.evaluated, stage.steps.start):
             with self.stops.saving_first():
                 scores = self.scores[step] = self.validator(progress.weights, split)
             self.monitor.write(
@@ -208,12 +221,3 @@ class Loop:
         """Of the weights that the run had at `step`."""
         known = self.scores.get(step) if split == self.validator.watched else None
         return known or self.validator(weights, split)
-
-
-def _idle_seconds(coming: Future[Any], running: Any) -> float:
-    """Waits for a batch. Only the time after the device has run out of steps counts."""
-    while not (coming.done() or running.is_ready()):
-        wait([coming], 0.0002)
-    start = time.perf_counter()
-    wait([coming])
-    return time.perf_counter() - start

@@ -33,7 +33,7 @@ class Progress:
     step = stage = 0
     rows = 0  # of metrics.jsonl
     seconds = 0.0  # spent in steps
-    evaluated = 0  # the last step that was
+    evaluated = 0  # the last step evaluated
     plateau = Plateau()
     best_step: int | None = None
     best_top1 = 0.0

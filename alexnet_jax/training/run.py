@@ -18,7 +18,7 @@ from alexnet_jax.training.job import Job
 from alexnet_jax.training.loop import Loop
 from alexnet_jax.training.monitor import Monitor
 from alexnet_jax.training.progress import Progress
-from alexnet_jax.training.signals import FAILED, Stopped, Stops, handling_stops
+from alexnet_jax.training.signals import Stopped, Stops, handling_stops
 from alexnet_jax.training.validation import Validator
 from alexnet_jax.weights.files import write_native
 
@@ -29,20 +29,22 @@ def run_job(job: Job) -> bool:
     try:
         with handling_stops(stops.request), open_checkpoints(job.folder) as checkpoints:
             return _run(job, checkpoints, stops)
-    except Stopped as stop:
+    except Stopped:
         saved = files.checkpoint_steps(job.folder)
         where = f"and saved at step {saved[0]:,}" if saved else "before the first step"
         note(f"Stopped {where}. Run the same command again to resume.")
-        if stop.number != FAILED:
+        if not stops.error:
             raise
     except jax.errors.JaxRuntimeError as error:
         stops.error = error
     if "RESOURCE_EXHAUSTED" in str(stops.error):
+        stream = "try --input.place host, or " if job.data and job.config.input.place != "host" else ""
+        anew = "with another --out, " if files.checkpoint_steps(job.folder) else ""
         raise UserError(
-            f"Out of device memory at a batch of {job.batch}. Keep the batch with --accumulate "
+            f"Out of device memory at a batch of {job.batch}: {stream}{anew}keep the batch with --accumulate "
             f"{2 * job.config.accumulate}, or use --batch-size {max(job.batch // 2, 1)}."
         ) from stops.error
-    raise stops.error or UserError("The first process stopped with an error. See its output.")
+    raise stops.error
 
 
 def _run(job: Job, checkpoints: Checkpoints, stops: Stops) -> bool:

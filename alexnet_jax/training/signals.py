@@ -9,7 +9,7 @@ from typing import Any
 
 from alexnet_jax.console import hurry, note
 
-FAILED = 255  # in place of a signal's number: a process met an error that leaves the weights sound
+FAILED = 127  # in place of a signal's number: a process met an error that leaves the weights sound
 POLL_SECONDS = 0.05
 
 

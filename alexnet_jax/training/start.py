@@ -27,7 +27,9 @@ def choose_network(config: Config, source: Trained | None, classes: int) -> Netw
         model = replace(model, head="linear")
     network = build_network(model, classes, as_variant(source.network))
     if model.variant and _outline(named := build_network(model, classes)) != _outline(network):
-        raise UserError(f"{config.init} brings its own layers, which are not those of --model.variant. Make that None.")
+        raise UserError(
+            f"{config.init} brings its own layers, which are not those of --model.variant. Give --model.variant None."
+        )
     if model.variant and not isinstance(model.variant, str):  # the user's own table says what head they want
         network = replace(named, image_size=network.image_size)
     for node in network.trunk_nodes:

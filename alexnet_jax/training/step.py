@@ -29,7 +29,7 @@ from alexnet_jax.training.losses import Batch, cross_entropy, top1_error
 from alexnet_jax.training.optimizers import Rule
 
 type Cut = Callable[[Any, jax.Array], Batch]  # from what the host sends, and the step's number
-TRANSFORM_KEY = 2**29  # the number that it is folded from, which no layer has
+TRANSFORM_KEY = 2**29  # folded into the step's key to give the transform's. Layers fold in small numbers
 RATES = 4096  # learning rates that the device holds at a time
 
 

@@ -31,6 +31,7 @@ class Validator:
         most = CPU_BATCH if jax.default_backend() == "cpu" else 8 * CPU_BATCH
         self.batch = devices * min(most, fits, math.ceil(max(map(len, self.splits.values()), default=1) / devices))
         self.views: dict[str, Views] = {}
+        self.promised_bytes = 0  # of each device, to training images that are yet to be loaded
         self.compiling: Future[Any] | None = None
 
     def compile(self, weights: Weights) -> None:
@@ -47,7 +48,8 @@ class Validator:
         self.stops.result(self.compiling)
         if name not in self.views:
             wish = config.input.place if name == self.watched else "host"  # the other split is scored once
-            place = choose_views_place(wish, split, self.sharding, reserved_bytes=self.job.plan.cost.reserved_bytes)
+            reserved = self.job.plan.cost.reserved_bytes + self.promised_bytes
+            place = choose_views_place(wish, split, self.sharding, reserved_bytes=reserved)
             self.views[name] = Views(split, self.sharding, batch=self.batch, place=place, workers=config.workers)
 
         def batches() -> Iterator[tuple[jax.Array, jax.Array]]:

@@ -20,7 +20,7 @@ BASE = replace(SMOOTH, model=Model(TABLE, image_size=8), steps=3, eval_every=3, 
 
 # Other values for each field but those that say where and how often. A new field fails the test until it is here.
 OTHERS = {
-    **{"init": ["nowhere.pth"], "epochs": [1, 2], "steps": [2, 4], "batch_size": [4, 6], "reference_batch": [4, 6]},
+    **{"init": ["nowhere.pth"], "epochs": [2, 3], "steps": [2, 4], "batch_size": [4, 6], "reference_batch": [4, 6]},
     **{"learning_rate": [0.1, 0.01], "label_smoothing": [0.1, 0.2], "average": [0.5, 0.9], "ten_crop": [True]},
     **{"seed": [1, 2], "precision": ["bfloat16"], "loss": [lambda logits, batch: logits[:, 0] ** 2]},
     **{"transform": [lambda batch, key: batch | {"image": -batch["image"]}], "model.variant": [TABLE[3:]]},
@@ -29,7 +29,7 @@ OTHERS = {
     **{"model.batch_norm": [True], "model.towers": [2], "model.filters": [(2, 4), (4, 2)], "model.kernels": [(1, 1)]},
     **{"model.average_to": [1, 3], "model.units": [4, 6], "model.head": ["linear"], "model.image_size": [6, 10]},
     **{"input.resize": [8, 9], "input.crop": ["center", "resized"], "input.encoding": ["jpeg"]},
-    **{"input.normalize": ["imagenet", "mean"], "input.val_fraction": [0.3], "input.test_fraction": [0.3]},
+    **{"input.normalize": ["imagenet"], "input.val_fraction": [0.3], "input.test_fraction": [0.3]},
     **{"input.train_per_class": [4, 5], "input.split_seed": [1, 2], "input.class_depth": [2, 3]},
     **{"input.file_column": ["a"], "input.label_column": ["a"], "input.split_column": ["a"]},
     **{"augment.flip": [False], "augment.translate": [0, 2], "augment.rotate": [10], "augment.cutout": [2, 4]},
@@ -86,6 +86,7 @@ def test_a_dict_changes_only_its_fields_and_numpys_numbers_are_numbers():
 def test_a_change_clears_the_fields_that_it_leaves_without_effect():
     config = changed(load_config("imagenet_1gpu"), {"schedule.kind": "cosine", "steps": 5})
     assert config.schedule == Schedule() and changed(config, {"epochs": 2}).steps is None
+    assert changed(config, {"init": "torchvision"}).model.variant is None
     refuse_idle_fields(changed(load_config("cifar10"), {"optimizer": optax.lion(1e-4)}))
     with pytest.raises(UserError, match=r"--stages.1.rate would have no effect, since the stage carries on"):
         refuse_idle_fields(Config(stages=(Stage(), Stage(rate=2, carry_on=True))))

@@ -52,6 +52,25 @@ def test_a_signal_while_running_ahead_loses_no_step(accelerator, photos, tmp_pat
     assert (tmp_path / "run/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 
+def test_a_signal_saves_while_the_input_has_stalled(photos, tmp_path, monkeypatch):
+    def stored(*arguments, usual=Split.stored, count=iter(range(999))):  # noqa: B008
+        if next(count) == 100:
+            signal.setitimer(signal.ITIMER_REAL, 1)
+            deadline = time.monotonic() + 60
+            while not checkpoint_steps(tmp_path) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            saved.extend(checkpoint_steps(tmp_path))
+        return usual(*arguments)
+
+    train(LONG, data=photos, out=tmp_path / "packed", stop_at=1, input={"place": "host"})
+    monkeypatch.setattr(Split, "stored", stored)
+    saved, usual = [], signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Stopped):
+        train(LONG, data=photos, out=tmp_path, workers=0, input={"place": "host"})
+    signal.signal(signal.SIGALRM, usual)
+    assert saved == [rows(tmp_path)[-1]["step"]]
+
+
 def test_the_first_diverged_step_is_named_although_the_host_looks_later(accelerator, photos, tmp_path):
     with pytest.raises(UserError, match="at step 32: the run has diverged"):
         train(LONG, data=photos, out=tmp_path, stages=(Stage(), Stage(rate=1e9)), schedule=Schedule("constant"))
