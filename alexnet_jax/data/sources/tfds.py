@@ -19,6 +19,8 @@ from alexnet_jax.data.sources.naming import is_plain_split, splits_of
 from alexnet_jax.errors import UserError
 
 INFO = "dataset_info.json"
+# TensorFlow 2.22 admits NumPy 2.6, and then cannot be imported.
+PREPARING_NEEDS = ("tensorflow", "tensorflow-datasets", "importlib_resources", "pillow", "numpy<2.6")
 
 
 def _tfds() -> Any:
@@ -72,7 +74,7 @@ def _needs_tensorflow(name: str, root: str) -> str:
     build = f"tfds.builder({json.dumps(name)}, data_dir={json.dumps(root, ensure_ascii=False)}).download_and_prepare()"
     commands = [
         [sys.executable, "-m", "venv", "tfds-env"],
-        ["tfds-env/bin/pip", "install", "tensorflow", "tensorflow-datasets", "importlib_resources", "pillow"],
+        ["tfds-env/bin/pip", "install", *PREPARING_NEEDS],
         ["tfds-env/bin/python", "-c", f"import tensorflow_datasets as tfds; {build}"],
     ]
     instead = " Or give `--data cifar10`, which needs neither." if name == "cifar10" else ""
