@@ -11,7 +11,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -239,16 +239,16 @@ def _quietly() -> Iterator[None]:
             usual_hook(problem)
 
     logger, usual_hook = logging.getLogger("absl"), sys.unraisablehook
-    level, restored, sys.unraisablehook = logger.level, usual_hook, hide_late_callbacks
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    except (Damaged, Unwritten):
-        restored = hide_late_callbacks  # which may be yet to come
-        raise
-    finally:
-        sys.unraisablehook = restored
-        logger.setLevel(level)
+    with ExitStack() as undoing:
+        undoing.callback(logger.setLevel, logger.level)
+        undoing.callback(setattr, sys, "unraisablehook", usual_hook)
+        logger.setLevel(logging.CRITICAL)
+        sys.unraisablehook = hide_late_callbacks
+        try:
+            yield
+        except (Damaged, Unwritten):
+            undoing.pop_all()  # Orbax's threads are yet to report the same failure
+            raise
 
 
 def _placed(shapes: dict[str, Any]) -> Any:
