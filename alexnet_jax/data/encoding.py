@@ -1,6 +1,6 @@
 """From users' files to a pack's records, on every core.
 
-Pillow holds the GIL while it parses headers and copies pixels, so a long job goes to processes.
+Pillow parses headers and metadata in Python, holding the GIL, so a long job goes to processes.
 """
 
 import math
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 JPEG_QUALITY = 90
 MAX_ASPECT = 4  # a training image keeps its shape up to this, and a longer one loses its ends
 SMALL = 96 * 96  # pixels: up to here raw costs little, and JPEG's blocks would be a good part of the picture
-CHUNK_SECONDS, CHUNK_FILES, CHUNK_BYTES = 0.03, 256, 2**23  # one task, at most
+CHUNK_SECONDS, CHUNK_FILES, CHUNK_BYTES = 0.1, 256, 2**23  # one task, at most
 WORTH_THREADS = 0.0005  # seconds a file: thumbnails are all Python, and threads would only compete for the GIL
 WORTH_PROCESSES = 2.0  # seconds of work left
 
@@ -192,8 +192,8 @@ def encoded(examples: Sequence["Example"], encode: Encoder) -> Iterator[Chunk]:
         yield chunk
 
     seconds = pace * (len(examples) - done)
-    workers = min(cores(), 1 + int(4 * seconds / CHUNK_SECONDS))
-    count = max(1, min(most, int(CHUNK_SECONDS / max(pace, 1e-9))))
+    workers = min(cores(), max(1, len(examples) - done))
+    count = max(1, min(most, int(min(CHUNK_SECONDS, seconds / (4 * workers)) / max(pace, 1e-9))))
     pending: deque[Future[Chunk]] = deque()
     with ThreadPoolExecutor(workers) as pool, ExitStack() as stack:
         work = stack.enter_context(_processes(encode, workers)) if seconds > WORTH_PROCESSES else encode
