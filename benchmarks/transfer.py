@@ -1,71 +1,136 @@
-"""`finetune` and `caltech256` beside the baseline recipe in PyTorch, from the same pretrained convolutions.
+"""Transfer learning from the same pretrained convolutions, on balanced and on unequal classes.
 
-    TORCH_PYTHON=... python benchmarks/transfer.py WEIGHTS.safetensors DATA [--seeds 3]
+    TORCH_PYTHON=... python benchmarks/transfer.py WEIGHTS.safetensors DATA [--seeds 0 1 2] [--only NAME ...]
 
-DATA has train/ and test/ class folders. Each class gives 100 training, 10 validation and 200 test images.
+DATA has train/ and test/ class folders, or Fashion-MNIST's four .gz files. Only the first 1,000 training images of
+each class are drawn from, so that recipes can be chosen on the others.
+
+Balanced: each class gives 100 training, 10 validation and 200 test images.
+Unequal: each seed draws five classes and 301 files, 8 of them under a wrong label and 25 of them copies.
+
 Seconds are whole processes, packing included, and leave out scoring the test images.
 """
 
 import argparse
+import gzip
 import json
+import shutil
 import tempfile
-from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 from running import alexnet, pytorch
 
-from alexnet_jax.config import load_config
+POOL, TESTED = 1000, 200  # images of each class
+UNEQUAL, WRONG, COPIES = (131, 90, 60, 16, 4), 8, 25
+
+type Files = dict[str, dict[str, list[Path]]]  # by split and class
 
 
-def draw(source: Path, folder: Path) -> None:
-    for name in sorted(path.name for path in (source / "train").iterdir()):
-        train, test = (sorted((source / split / name).iterdir()) for split in ("train", "test"))
-        for split, files in {"fit/train": train[:100], "fit/val": train[100:110], "test": test[:200]}.items():
-            (folder / split / name).mkdir(parents=True)
-            for file in files:
-                (folder / split / name / file.name).symlink_to(file.resolve())
+class Result(NamedTuple):
+    accuracy: float  # the mean over classes, on the test images
+    seconds: float
+    reported: dict[str, float] | None = None  # what the run itself expected
+
+
+def list_files(source: Path, scratch: Path) -> Files:
+    if not (source / "train").is_dir():
+        for split, prefix in (("train", "train"), ("test", "t10k")):
+            images, labels = (gzip.decompress(path.read_bytes()) for path in sorted(source.glob(f"{prefix}-*.gz")))
+            pixels, numbers = np.frombuffer(images[16:], np.uint8).reshape(-1, 28, 28), np.frombuffer(labels[8:], "u1")
+            for label in np.unique(numbers):
+                (folder := scratch / split / str(label)).mkdir(parents=True)
+                for index in np.flatnonzero(numbers == label)[: POOL if split == "train" else TESTED]:
+                    Image.fromarray(pixels[index]).save(folder / f"{index:05}.png")
+        source = scratch
+    return {
+        split: {folder.name: sorted(folder.iterdir())[:most] for folder in sorted((source / split).iterdir())}
+        for split, most in (("train", POOL), ("test", TESTED))
+    }
+
+
+def copy(files: list[Path], folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for number, file in enumerate(files):
+        shutil.copy(file, folder / f"{number:04}{file.suffix}")
+
+
+def draw_balanced(files: Files, seed: int, folder: Path) -> None:
+    """The same images for every seed."""
+    for name, train in files["train"].items():
+        copy(train[:100], folder / "fit/train" / name)
+        copy(train[100:110], folder / "fit/val" / name)
+        copy(files["test"][name], folder / "test" / name)
     for split in ("train", "val"):
         (folder / split).symlink_to(folder / "fit" / split)
 
 
-def ours(config: str, weights: Path, data: Path, seed: int, *flags: object) -> tuple[float, float]:
-    out = Path(tempfile.mkdtemp(dir=data.parent))
-    places = "--data", data / "fit", "--out", out / "run", "--pack-dir", out / "packs"
-    seconds = alexnet("train", "--config", config, "--init", weights, "--seed", seed, *places, *flags).seconds
-    scored = alexnet("eval", out / "run", "--data", data / "test", "--pack-dir", data.parent / "packs", "--json")
-    return json.loads(scored.output)["top1"], seconds
+def draw_unequal(files: Files, seed: int, folder: Path) -> None:
+    rng = np.random.default_rng(seed)
+    names = rng.permutation(list(files["train"]))[: len(UNEQUAL)]
+    labels = np.repeat(np.arange(len(UNEQUAL)), UNEQUAL)
+    copies, wrong, _ = np.split(rng.permutation(len(labels)), [COPIES, COPIES + WRONG])
+    classes = labels.copy()
+    classes[wrong] = (labels[wrong] + rng.integers(1, len(UNEQUAL), WRONG)) % len(UNEQUAL)
+    drawn = np.array([files["train"][names[c]][i] for c, i in zip(classes, rng.permutation(POOL), strict=False)])
+    for place in copies:
+        drawn[place] = drawn[rng.choice(np.setdiff1d(np.flatnonzero(labels == labels[place]), copies))]
+    for label, name in enumerate(names):
+        copy(list(drawn[labels == label]), folder / "fit" / name)
+        copy(files["test"][name], folder / "test" / name)
 
 
-def frozen_steps(examples: int) -> int:
-    config = load_config("finetune")
-    steps = round(config.epochs * examples / config.reference_batch)
-    return round(steps * config.stages[0].share / sum(stage.share for stage in config.stages))
+def ours(config: str, *flags: object) -> Callable[[Path, Path, int], Result]:
+    def measure(weights: Path, data: Path, seed: int) -> Result:
+        run, packs = data / "run", ("--pack-dir", data / "packs")
+        places = "--data", data / "fit", "--out", run, *packs
+        seconds = alexnet("train", "--config", config, "--init", weights, "--seed", seed, *places, *flags).seconds
+        scores = json.loads(alexnet("eval", run, "--data", data / "test", *packs, "--json").output)
+        reported = json.loads((run / "results.json").read_text())["mean_over_classes"]
+        return Result(scores["mean_class_recall"], seconds, reported)
+
+    return measure
+
+
+def baseline(weights: Path, data: Path, seed: int) -> Result:
+    return Result(*json.loads(pytorch("transfer.py", weights=weights, data=data, seed=seed).output)[-1])
+
+
+EXPERIMENTS = {
+    "pytorch": (draw_balanced, baseline),
+    "caltech256": (draw_balanced, ours("caltech256", "--input.test-fraction", 0)),
+    "finetune": (draw_balanced, ours("finetune")),
+    "unequal": (draw_unequal, ours("finetune")),
+    "unequal-data-shares": (draw_unequal, ours("finetune", "--class-shares", "data")),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("weights", type=Path)
     parser.add_argument("source", type=Path)
-    parser.add_argument("--seeds", type=int, default=3)
-    options, results = parser.parse_args(), defaultdict(list)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
+    options, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:
-        draw(options.source, data := Path(scratch, "data"))
-        pause = "--stop-at", frozen_steps(len(list(data.glob("fit/train/*/*"))))
-        for seed in range(options.seeds):
-            frozen, whole = json.loads(pytorch("transfer.py", weights=options.weights, data=data, seed=seed).output)
-            latest = {"Baseline in PyTorch, frozen stage": frozen, "Baseline in PyTorch": whole}
-            latest["`caltech256`"] = ours("caltech256", options.weights, data, seed, "--input.test-fraction", 0)
-            latest["`finetune`, frozen stage"] = ours("finetune", options.weights, data, seed, *pause)
-            latest["`finetune`"] = ours("finetune", options.weights, data, seed)
-            print(f"Seed {seed}: {latest}", flush=True)
-            for name, result in latest.items():
-                results[name].append(result)
-    print("| | Top-1 % | Seconds |\n|---|---|---|")
-    for name, runs in results.items():
-        top1, seconds = np.transpose(runs)
-        spread = f" ± {100 * top1.std(ddof=1):.1f}" if len(runs) > 1 else ""
-        print(f"| {name} | {100 * top1.mean():.1f}{spread} | {seconds.mean():.0f} |")
+        files = list_files(options.source, Path(scratch, "source"))
+        for name in options.only:
+            draw, measure = EXPERIMENTS[name]
+            for seed in options.seeds:
+                draw(files, seed, data := Path(scratch, f"{name}-{seed}"))
+                results[name, seed] = measure(options.weights, data, seed)
+                print(f"{name}, seed {seed}: {results[name, seed]}", flush=True)
+    print("| | Mean over classes, % | Seconds | Reported intervals that cover it |\n|---|---|---|---|")
+    for name in options.only:
+        runs = [results[name, seed] for seed in options.seeds]
+        accuracy, seconds = np.transpose([run[:2] for run in runs])
+        spread = f" ± {100 * accuracy.std(ddof=1):.1f}" if len(runs) > 1 else ""
+        covers = [run.reported["low"] <= run.accuracy <= run.reported["high"] for run in runs if run.reported]
+        covered = f"{sum(covers)} of {len(covers)}" if covers else ""
+        print(f"| {name} | {100 * accuracy.mean():.1f}{spread} | {seconds.mean():.0f} | {covered} |")
 
 
 if __name__ == "__main__":

@@ -63,7 +63,9 @@ def _idle_parts(config: Config) -> Iterator[tuple[str, str]]:
     if config.model.head == "linear":
         yield "model.units", "a linear head has no hidden layer"
     if config.loss is not None:
-        yield "label_smoothing", "the loss is your own"
+        yield from ((field, "the loss is your own") for field in ("label_smoothing", "class_shares"))
+    if all(stage.crop for stage in config.stages):
+        yield "input.crop", "every stage has its own"
     if not config.mesh.update_every_round:
         yield "mesh.round_rate", "there is no --mesh.update-every-round"
     if len(config.stages) == 1:

@@ -20,6 +20,7 @@ def _is_table(value: object) -> bool:
 type Colour = tuple[float, float, float]
 Precision = Literal["float32", "bfloat16"]
 VariantName = Literal["paper", "caffe", "merged", "owt", "torchvision", "owt_bn", "small"]
+CropKind = Literal["random", "resized", "center"]
 LayoutName = Literal["auto", "replicated", "column", "broadcast", "exchange", "row", "towers"]
 Count = Annotated[int, Range("more than 0, and less than 2^31", lambda n: 0 < n < 2**31)]
 Whole = Annotated[int, Range(f"from 0 to {2**31 - 1}", lambda n: 0 <= n < 2**31)]
@@ -72,7 +73,7 @@ class Input:
 
     resize: Count | None = None
     """Short side before cropping. None: 256 for crops of 224 or 227, in proportion for others, no margin under 64."""
-    crop: Literal["random", "resized", "center"] = "random"
+    crop: CropKind = "random"
     """resized: torchvision's RandomResizedCrop."""
     encoding: Literal["auto", "jpeg", "raw"] = "auto"
     """How training images are packed. auto: JPEG unless they are small."""
@@ -159,6 +160,8 @@ class Stage:
     schedule: Annotated[Schedule | None, SCHEDULE] = None
     cached_views: Whole = 0
     """With a frozen trunk: compute the features of this many views of each image once, and train on those."""
+    crop: CropKind | None = None
+    """None: the run's --input.crop."""
     image_size: Count | None = None
     """Train on crops of this side, for progressive resizing. None: the model's, at which it is always scored."""
     carry_on: bool = False
@@ -207,6 +210,8 @@ class Config:
     accumulate: Count = 1
     """Micro-batches in each step, to save memory."""
     label_smoothing: Share = 0.0
+    class_shares: Literal["data", "equal"] = "data"
+    """How common the model takes each class to be: as in the training images, or equal, so that rare ones count."""
     average: Share = 0.0
     """Evaluate a moving average of the weights, with this decay."""
     ten_crop: bool = False

@@ -4,14 +4,17 @@ import shlex
 import sys
 from pathlib import Path
 from shutil import which
+from typing import Any
 
 import jax
 
 from alexnet_jax.console import note
+from alexnet_jax.inference.intervals import CROSS_VALIDATION, scores_by_source
 from alexnet_jax.inference.results import CHOSEN, read_results
 from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.layers import Custom, Pool
 from alexnet_jax.store.folder import REPORT
+from alexnet_jax.training.folds import FOLDS
 from alexnet_jax.training.job import Job
 
 
@@ -45,9 +48,8 @@ def describe_results(job: Job, own_splits: bool) -> None:
     """`own_splits`: whether the held-out images are in the run's --data."""
     results = read_results(job.folder)
     scores = {name: Scores(**fields) for name, fields in results.get("scores", {}).items()}
-    if scores and job.config.init:
-        name, last = list(scores.items())[-1]
-        note("", f"Accuracy of each class ({name}):", *last.by_class())
+    if job.config.init and results.get("mean_over_classes"):
+        note("", *_by_class(results, later_stages=len(job.config.stages) > 1))
     for name, value in scores.items():
         chosen = f"; {CHOSEN}" if name.partition(",")[0] == results["chosen_on"] else ""
         note(f"Model of step {results['step']:,}: {name} {value}{chosen}")
@@ -61,6 +63,18 @@ def describe_results(job: Job, own_splits: bool) -> None:
         note("", f"The report is {job.folder / REPORT}.")
     else:
         note("", f"The report is {job.folder / REPORT}. Next:", *(f"  {_program()} {command}" for command in commands))
+
+
+def _by_class(results: dict[str, Any], later_stages: bool) -> list[str]:
+    """The mean over classes, what it rests on, and each class's part in it."""
+    overall = results["mean_over_classes"]
+    scores = scores_by_source(results)[overall.source]
+    among = f"{len(scores.per_class):,} of {scores.classes:,} classes" if scores.not_scored else "classes"
+    basis = f"on {scores.count:,} {overall.source} images"
+    if overall.source == CROSS_VALIDATION:
+        stage = " of the first stage" * later_stages
+        basis = f"by {FOLDS}-fold cross-validation{stage} on {scores.count:,} different training images"
+    return [f"Mean over {among}: {overall.mean:.1%} ({overall.interval}), {basis}.", *scores.by_class()[:-1]]
 
 
 def _program() -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -34,10 +34,26 @@ TABLE_STEPS = 256  # whose examples are sent at once
 
 
 @dataclass(frozen=True)
+class Features:
+    """A frozen trunk's features of a few views of each image. Every device holds them, so only rows' numbers travel."""
+
+    sharded: Sharded
+    table: dict[str, jax.Array]  # a batch, with a row for each view
+    images: np.ndarray  # each row's image
+
+    def batches(self, order: Order, first: int, rows: np.ndarray) -> Batches:
+        """The inputs from step `first` on, drawn from these rows."""
+        for base in itertools.count(first - first % TABLE_STEPS, TABLE_STEPS):
+            drawn = everywhere(self.sharded, np.int32(rows[order.examples(range(base, base + TABLE_STEPS))[0]]))
+            yield from itertools.repeat(_done((self.table, drawn)), base + TABLE_STEPS - max(base, first))
+
+
+@dataclass(frozen=True)
 class Inputs:
     shapes: Any  # of one step's, with their shardings. The step can be compiled before anything is loaded
     cut: Cut
     start: Callable[[int], Batches]  # loads what stays on the devices, and gives the inputs from that step on
+    features: Callable[[], Features] | None = None  # of a stage on cached features. They are computed once
 
 
 def open_feed(job: Job, stages: list[PlannedStage]) -> tuple[Feed | None, int]:
@@ -87,7 +103,6 @@ def noise(job: Job, stage: PlannedStage) -> Inputs:
 
 
 def _features(job: Job, stage: PlannedStage, weights: Weights, stops: Stops) -> Inputs:
-    """Every device holds the features of a few views of each image, so that only examples' numbers travel."""
     assert job.data is not None
     config, sharded, crop = job.config, stage.step.sharded, stage.crop
     count = job.record.examples * stage.cached_views
@@ -103,13 +118,14 @@ def _features(job: Job, stage: PlannedStage, weights: Weights, stops: Stops) -> 
         batch = feed.cut(crop, inputs, number)
         batch["image"] = jnp.where(mirror, batch["image"][:, :, ::-1], batch["image"])
         training = Training(jax.random.key(seed), number * size + jnp.arange(size), step.frozen)
-        features, _ = sharded.apply(weights, step.prepare(batch, training)["image"], training, until=step.edge)
-        return batch | {"image": features.astype(CACHED)}
+        maps, _ = sharded.apply(weights, step.prepare(batch, training)["image"], training, until=step.edge)
+        return batch | {"image": maps.astype(CACHED)}
 
     traced = compute.trace(weights, feed.shapes(crop), np.uint32(0), np.int32(0), np.False_)
     columns = {key: ((count, *x.shape[1:]), x.dtype) for key, x in traced.out_info.items()}
 
-    def table() -> dict[str, jax.Array]:
+    @cache
+    def features() -> Features:
         program, drawn = stops.compiled(traced), count // len(mirrors)
         host = {key: np.empty(*column) for key, column in columns.items()}
         with closing(feed), progress("Computing features", drawn) as advance:
@@ -121,26 +137,20 @@ def _features(job: Job, stage: PlannedStage, weights: Weights, stops: Stops) -> 
                     for key, column in host.items():
                         column[mirror * drawn + number * size :][:rows] = np.asarray(batch[key])[:rows]
                 advance(rows)
-        return {key: everywhere(sharded, column) for key, column in host.items()}
+        images = Order(len(split), size, config.seed, 1).examples(range(math.ceil(drawn / size)))[0].ravel()[:drawn]
+        table = {key: everywhere(sharded, column) for key, column in host.items()}
+        return Features(sharded, table, np.tile(images, len(mirrors)))
 
     def start(first: int) -> Batches:
-        return _drawn(sharded, table(), Order(count, job.batch, config.seed, 1), first)
+        return features().batches(Order(count, job.batch, config.seed, 1), first, np.arange(count))
 
     def cut(inputs: Any, step: jax.Array) -> Batch:
-        features, examples = inputs
-        return jax.lax.with_sharding_constraint(
-            {k: x[examples[step % TABLE_STEPS]] for k, x in features.items()}, sharding
-        )
+        table, rows = inputs
+        return jax.lax.with_sharding_constraint({k: x[rows[step % TABLE_STEPS]] for k, x in table.items()}, sharding)
 
     array = partial(jax.ShapeDtypeStruct, sharding=sharded.on(P()))
     shapes = {key: array(*column) for key, column in columns.items()}, array((TABLE_STEPS, job.batch), np.int32)
-    return Inputs(shapes, cut, start)
-
-
-def _drawn(sharded: Sharded, table: dict[str, jax.Array], order: Order, first: int) -> Batches:
-    for base in itertools.count(first - first % TABLE_STEPS, TABLE_STEPS):
-        examples = everywhere(sharded, np.int32(order.examples(range(base, base + TABLE_STEPS))[0]))
-        yield from itertools.repeat(_done((table, examples)), base + TABLE_STEPS - max(base, first))
+    return Inputs(shapes, cut, start, features)
 
 
 def everywhere(sharded: Sharded, array: Any) -> jax.Array:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import asdict
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from alexnet_jax.feed.training import Feed
 from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.trained import Weights
 from alexnet_jax.ops.backend import runs_ahead
+from alexnet_jax.training.folds import cross_validate, needs_folds
 from alexnet_jax.training.health import Window
 from alexnet_jax.training.inputs import Batches, everywhere, open_feed, stage_inputs
 from alexnet_jax.training.job import Job
@@ -81,6 +83,9 @@ class Loop:
         step = self.stops.result(program)
         if self.validator.compiling:  # or it would take cores from the first steps
             self.stops.result(self.validator.compiling)
+        if progress.step == 0 and inputs.features and self.job.data and needs_folds(self.job.data):
+            scores = cross_validate(self.job, stage, step, progress.state, inputs.features(), self.stops)
+            progress.cross_validation = asdict(scores) if scores else None
         sizes = step.memory_analysis()
         self.between_dispatches = stack.enter_context(
             scratch_kept(sizes.temp_size_in_bytes, sizes.output_size_in_bytes)

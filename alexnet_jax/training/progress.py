@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from alexnet_jax.console import note
+from alexnet_jax.inference.intervals import effective_count
 from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.trained import Weights
 from alexnet_jax.store.checkpoints import Checkpoints, Damaged
@@ -38,6 +39,7 @@ class Progress:
     best_step: int | None = None
     best_top1 = 0.0
     best: Weights | None = None  # a copy on the devices, so that a new best costs no checkpoint
+    cross_validation: dict[str, Any] | None = None  # the first stage's scores, which need the run's first weights
 
     def __init__(self, job: Job, checkpoints: Checkpoints, stops: Stops) -> None:
         self.job, self.checkpoints, self.stops, self.stages = job, checkpoints, stops, plan_stages(job)
@@ -69,9 +71,11 @@ class Progress:
 
         The run's last weights are kept unless they are a standard error behind: the best of many scores is partly luck.
         """
-        margin = math.sqrt(scores.top1 * (1 - scores.top1) / scores.count) if last else 0
-        if scores.top1 + margin >= self.best_top1:
-            self.best_step, self.best_top1, self.best = self.step, scores.top1, None  # freed before it is copied
+        equal = self.job.config.class_shares == "equal"
+        top1, count = (scores.mean_class_recall, effective_count(scores)) if equal else (scores.top1, scores.count)
+        margin = math.sqrt(top1 * (1 - top1) / count) if last else 0
+        if top1 + margin >= self.best_top1:
+            self.best_step, self.best_top1, self.best = self.step, top1, None  # freed before it is copied
             self.best = self.weights if last else _copy(self.weights)
 
     def save(self, log: MetricsLog | None) -> None:
@@ -82,6 +86,7 @@ class Progress:
             self.rows = log.rows
         trees = {name: tree for name, tree in self.state._asdict().items() if name != "step"}
         counters = {name: getattr(self, name) for name in COUNTERS} | {"plateau": asdict(self.plateau)}
+        counters["cross_validation"] = self.cross_validation
         self.checkpoints.save(self.step, trees | {"best": self.best if self.best_step != self.step else None}, counters)
         self.saved = self.step
 
@@ -97,6 +102,7 @@ class Progress:
         trees = {name: self.checkpoints.restore(step, name, getattr(shapes, name)) for name in shapes._fields[1:]}
         self.state = State(everywhere(self.job.sharded, np.int32(step)), **trees)
         vars(self).update({name: saved[name] for name in COUNTERS}, plateau=Plateau(**saved["plateau"]))
+        self.cross_validation = saved.get("cross_validation")  # format 1 has none
         try:
             self.best = self.checkpoints.best(step, shapes.weights) if self.best_step else None
         except Damaged as damage:

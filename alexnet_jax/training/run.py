@@ -9,6 +9,7 @@ from jax import P
 from alexnet_jax.console import note
 from alexnet_jax.console import progress as progress_bar
 from alexnet_jax.errors import UserError
+from alexnet_jax.inference.intervals import mean_over_classes, scores_by_source
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.parallel.cluster import everyones
 from alexnet_jax.store import folder as files
@@ -87,5 +88,9 @@ def _finish(job: Job, loop: Loop) -> None:
             "chosen_on": "val" if step != job.steps else None,
             "mesh": {"layout": job.plan.name, "data": layout.data, "model": layout.model},
         }
+        if progress.cross_validation:
+            results["cross_validation"] = progress.cross_validation
+        if overall := mean_over_classes(scores_by_source(results)):
+            results["mean_over_classes"] = asdict(overall)
         files.write_json(job.folder / files.RESULTS, results)
     everyones(0)

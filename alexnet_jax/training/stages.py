@@ -15,7 +15,7 @@ from alexnet_jax.data.crops import Crop
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import Network
 from alexnet_jax.training.job import Job
-from alexnet_jax.training.losses import cross_entropy
+from alexnet_jax.training.losses import cross_entropy, logit_offsets
 from alexnet_jax.training.optimizers import batch_scaling, make_rule
 from alexnet_jax.training.schedules import make_schedule
 from alexnet_jax.training.step import Step
@@ -57,14 +57,15 @@ def plan_stages(job: Job) -> list[PlannedStage]:
     stages, edges = job.config.stages, (0, *job.record.resolved.stage_ends)
     fresh = [i for i, stage in enumerate(stages) if not (i and stage.carry_on)]
     return [
-        _planned(job, stages[first], stages[i].image_size, range(*edges[i : i + 2]), range(edges[first], edges[last]))
+        _planned(job, stages[first], stages[i], range(*edges[i : i + 2]), range(edges[first], edges[last]))
         for first, last in itertools.pairwise([*fresh, len(stages)])
         for i in range(first, last)
     ]
 
 
-def _planned(job: Job, stage: Stage, image_size: int | None, steps: range, span: range) -> PlannedStage:
-    config, record, network = job.config, job.record, stage_network(job.record.network, image_size)
+def _planned(job: Job, stage: Stage, own: Stage, steps: range, span: range) -> PlannedStage:
+    """`own` gives the crops, and `stage` all else. They differ where a stage carries on."""
+    config, record, network = job.config, job.record, stage_network(job.record.network, own.image_size)
     optimizer, schedule = stage.optimizer or config.optimizer, stage.schedule or config.schedule
     scaled = config.learning_rate * batch_scaling(optimizer, job.batch / config.reference_batch)
     rate = scaled if isinstance(schedule, Schedule) else 1.0  # an optax schedule gives the rate itself
@@ -72,11 +73,13 @@ def _planned(job: Job, stage: Stage, image_size: int | None, steps: range, span:
     round_rate = config.mesh.round_rate / rate if config.mesh.round_rate else batch_scaling(optimizer, 1 / rounds)
     feature_bytes = 2 * stage.cached_views * record.examples * math.prod(network.trunk_nodes[-1].output)
     cached = job.data is not None and 0 < feature_bytes <= FEATURE_BYTES
+    offsets = logit_offsets(job.data.counts()["train"]) if job.data and config.class_shares == "equal" else None
     step = Step(
         replace(job.sharded, network=network),
         record.preprocessing,
         make_rule(optimizer, network),
-        loss=config.loss or partial(cross_entropy, kind=network.loss, smoothing=config.label_smoothing),
+        loss=config.loss
+        or partial(cross_entropy, kind=network.loss, smoothing=config.label_smoothing, offsets=offsets),
         transform=config.transform,
         precision=job.precision,
         augmentation=config.augment,
@@ -90,7 +93,7 @@ def _planned(job: Job, stage: Stage, image_size: int | None, steps: range, span:
         deterministic=config.deterministic,
     )
     resize = round(record.preprocessing.resize * network.image_size / record.network.image_size)
-    crop = Crop(config.input.crop, network.image_size, resize)
+    crop = Crop(own.crop or config.input.crop, network.image_size, resize)
     own_rate = is_transformation(optimizer)
     return PlannedStage(steps, span, crop, stage.cached_views, step, None if own_rate else schedule, rate * stage.rate)
 
