@@ -5,7 +5,7 @@
 Nothing is published for it. For scale, cuda-convnet2 has 57.45% after 90 epochs without batch norm, and
 imgclsmob 60.70% for a network of `owt`'s size. It departs from imagenet_1gpu by batch norm in place of LRN, a
 large batch with warm-up, cosine decay over 40 epochs, label smoothing, averaged weights, and no colour noise.
-docs/experiments.md weighs these parts on CIFAR-10.
+docs/experiments.md weighs these parts in short runs on CIFAR-10.
 
 Past a batch of 4,096 use LARS: --optimizer.name lars --learning-rate 2 --optimizer.bias-rate 0.02.
 """
