@@ -144,10 +144,10 @@ def _open_data(run: Run, data: str | Dataset | None) -> Dataset | None:
     source = run.record.config.data
     if source == "synthetic" or not (data or source):
         return None
-    if data and not isinstance(data, str | Path):
+    if isinstance(data, Dataset):
         return data
     try:
-        return run_data(run.record, data and str(data))
+        return run_data(run.record, str(data) if data else None)
     except UserError:
         if data:
             raise
