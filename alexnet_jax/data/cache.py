@@ -127,7 +127,8 @@ def _holder(marker: Path) -> str | None:
 
 
 def _pack_entry(folder: Path) -> Entry:
-    origin, runs = read_origin(folder), ()
+    origin, kind = read_origin(folder), "unfinished pack" if is_draft(folder) else "pack"
+    runs: tuple[str, ...] = ()
     try:
         markers = sorted((folder / RUNS).iterdir()) if (folder / RUNS).exists() else []
         runs = tuple(dict.fromkeys(filter(None, map(_holder, markers))))
@@ -136,9 +137,7 @@ def _pack_entry(folder: Path) -> Entry:
         kept = f"it cannot be examined ({error.strerror})"
     if not origin:
         kept = "another release made it, so there is no record of who needs it"
-    return Entry(
-        folder, "unfinished pack" if is_draft(folder) else "pack", size(folder), origin and origin.source, runs, kept
-    )
+    return Entry(folder, kind, size(folder), origin.source if origin else None, runs, kept)
 
 
 def _reason_to_keep(folder: Path) -> str | None:

@@ -12,7 +12,7 @@ from alexnet_jax.config import Colour
 from alexnet_jax.data.copies import among, in_two_classes
 from alexnet_jax.data.depth import Levels
 from alexnet_jax.data.names import display_name
-from alexnet_jax.data.pack import Manifest, Split, open_split
+from alexnet_jax.data.pack import Manifest, Split, as_levels, open_split
 from alexnet_jax.data.sources.listing import some
 from alexnet_jax.data.splitting import SPLITS
 from alexnet_jax.errors import UserError
@@ -100,13 +100,9 @@ class Dataset:
         )
 
 
-def packed_levels(manifest: Manifest) -> Levels | None:
-    return tuple(levels) if (levels := manifest.get("levels")) else None
-
-
 def from_pack(folder: Path, manifest: Manifest, resize: int, keep_copies: bool = False) -> Dataset:
     """The data set in a pack made for training. `keep_copies` scores every held-out image, as runs of format 1 do."""
-    classes, colour, levels = tuple(manifest["classes"]), manifest["colour"], packed_levels(manifest)
+    classes, colour, levels = tuple(manifest["classes"]), manifest["colour"], as_levels(manifest.get("levels"))
     packed = {name: open_split(folder, manifest, name, resize) for name in SPLITS if name in manifest["splits"]}
     splits, copies = _scorable(packed)
     if keep_copies and (count := sum(map(len, packed.values())) - sum(map(len, splits.values()))):
@@ -140,9 +136,9 @@ def _scorable(splits: dict[str, Split]) -> tuple[dict[str, Split], list[str]]:
             dropped = dropped | copies
         kept[name] = split.subset(~dropped) if name != "train" and dropped.any() else split
         for what, mask in found.items():
-            if count := mask.sum():
+            if indices := np.flatnonzero(mask).tolist():
                 fate = "" if name == "train" else ", and are not scored"
-                lines.append(f"{count:,} {name} images {what}{fate}: {some(map(split.name, np.flatnonzero(mask)))}.")
+                lines.append(f"{len(indices):,} {name} images {what}{fate}: {some(map(split.name, indices))}.")
     return kept, lines
 
 

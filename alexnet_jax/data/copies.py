@@ -34,7 +34,7 @@ def copy_groups(splits: Mapping[str, Split]) -> list[list[tuple[str, int]]]:
     For all the images of a data set, pass its `with_copies`.
     """
     places = [(name, index) for name, split in splits.items() for index in range(len(split))]
-    packed = all("sketch" in (s.rows.dtype.names or ()) and s.rows["sketch"].all() for s in splits.values())
+    packed = all(split.rows["sketch"].all() for split in splits.values())
 
     def sketches(start: int) -> bytes:
         find = _packed_sketch if packed else _view_sketch

@@ -12,10 +12,20 @@ import numpy as np
 from alexnet_jax.config import Input, flag
 from alexnet_jax.console import note
 from alexnet_jax.data.cache import packs_folder
-from alexnet_jax.data.contents import Dataset, check_readable, from_pack, own_part, packed_levels, readable
+from alexnet_jax.data.contents import Dataset, check_readable, from_pack, own_part, readable
 from alexnet_jax.data.depth import Levels
 from alexnet_jax.data.encoding import Encoder
-from alexnet_jax.data.pack import MANIFEST, Manifest, Split, is_draft, open_split, read_manifest, read_origin, stem
+from alexnet_jax.data.pack import (
+    MANIFEST,
+    Manifest,
+    Split,
+    as_levels,
+    is_draft,
+    open_split,
+    read_manifest,
+    read_origin,
+    stem,
+)
 from alexnet_jax.data.packing import colour_statistics, pack_scored, pack_training
 from alexnet_jax.data.shelf import Shelf, place
 from alexnet_jax.data.sources.listing import Reading, Source, some
@@ -154,7 +164,7 @@ def open_evaluation(
 
     def scored(folder: Path, manifest: Manifest, name: str) -> tuple[tuple[str, ...], Split] | None:
         images = open_split(folder, manifest, name, resize)
-        if packed_levels(manifest) != (levels and tuple(levels)) and _has_deep_images(images):
+        if as_levels(manifest.get("levels")) != as_levels(levels) and not np.isnan(images.rows["range"]).all():
             return None
         check_readable([images], f"{name} " if name != "train" else "", manifest)
         present, labels = np.unique(images.labels, return_inverse=True)
@@ -263,7 +273,3 @@ def _is_encoded(dataset: Dataset, manifest: Manifest, encoding: str) -> bool:
     rows, wanted = dataset.splits["train"].rows, Encoder(manifest["resize"], encoding)
     decoded_alike = wanted.lossy == Encoder(manifest["resize"], manifest["encoding"]).lossy
     return decoded_alike and bool((rows["jpeg"] == wanted.is_jpeg(rows["height"], rows["width"])).all())
-
-
-def _has_deep_images(split: Split) -> bool:
-    return "range" in (split.rows.dtype.names or ()) and not np.isnan(split.rows["range"]).all()

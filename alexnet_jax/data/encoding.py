@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -26,6 +26,7 @@ from alexnet_jax.data.cores import cores
 from alexnet_jax.data.depth import Levels
 from alexnet_jax.data.images import ABSENT, Unreadable, cannot_read, decode, fit, pillow_limits
 from alexnet_jax.data.pack import ROW, checksum
+from alexnet_jax.data.workers import start_worker
 from alexnet_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -144,7 +145,7 @@ class Donor:
         if at == len(self.digests) or self.digests[at] != digest:
             return None
         try:
-            row = np.frombuffer(_read(self.index, int(self.places[at]) * ROW.itemsize, ROW.itemsize), ROW).item()
+            row: Any = np.frombuffer(_read(self.index, int(self.places[at]) * ROW.itemsize, ROW.itemsize), ROW).item()
             offset, length, height, width, jpeg, whole, expected, found, _, _, sketched, extent = row
             both = _read(self.records, offset, length + SKETCH.itemsize * encoder.sketches)
         except (OSError, ValueError):  # it has been cleaned away meanwhile
@@ -164,7 +165,7 @@ def _read(path: str, offset: int, length: int) -> bytes:
         return os.pread(file.fileno(), length, offset)
 
 
-def encoded(examples: Sequence["Example"], encode: Encoder) -> Iterator[Chunk]:
+def encoded(examples: Sequence["Example"], encode: Encoder) -> Generator[Chunk]:
     """The examples' records in order. It begins in this thread, and calls for help once the pace says so."""
     done, count, pace = 0, 1, 0.0
     most = max(1, min(CHUNK_FILES, CHUNK_BYTES // (4 * encode.resize**2)))  # files in a task, by their records' size
@@ -206,9 +207,7 @@ def encoded(examples: Sequence["Example"], encode: Encoder) -> Iterator[Chunk]:
 
 @contextmanager
 def _processes(encode: Encoder, count: int) -> Iterator[Callable[[Task], Chunk]]:
-    """`encode` for `count` threads to call, each in a process. Unlike multiprocessing's, they run no user's script."""
-    command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    """`encode` for `count` threads to call, each in a process."""
     idle: queue.SimpleQueue[tuple[Any, Encoder | None]] = queue.SimpleQueue()
 
     def work(task: Task) -> Chunk:
@@ -233,10 +232,8 @@ def _processes(encode: Encoder, count: int) -> Iterator[Callable[[Task], Chunk]]
             pass
 
     with ExitStack() as stack:
-        for _ in range(count):  # each in a group of its own, where Ctrl-C does not reach it
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, process_group=0
-            )
+        for _ in range(count):
+            process = start_worker(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             stack.callback(end, process)
             idle.put((process, encode))
         yield work
@@ -256,3 +253,9 @@ def serve() -> None:
             pickle.dump(result, sys.stdout.buffer)
             sys.stdout.buffer.flush()
     os._exit(0)  # without another attempt to flush
+
+
+if __name__ == "__main__":
+    from alexnet_jax.data import encoding  # under its own name, which is how pickles know its classes
+
+    encoding.serve()

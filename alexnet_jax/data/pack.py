@@ -86,6 +86,11 @@ class Origin:
         return json.dumps(vars(self), indent=1)
 
 
+def as_levels(pair: Any) -> Levels | None:
+    """From JSON, which has only lists."""
+    return tuple(pair) if pair else None
+
+
 def stem(source: str, resize: int) -> str:
     """How the names of a source's packs begin."""
     name = re.sub(r"\W+", "_", Path(source).name)[:40]
@@ -96,7 +101,8 @@ def read_origin(folder: Path) -> Origin | None:
     """None unless this release made the folder, as a pack or as the draft of one, and it still has its name."""
     try:
         fields = json.loads((folder / ORIGIN).read_bytes())
-        origin = Origin(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+        origin = Origin(**fields)
+        origin = dataclasses.replace(origin, absent=tuple(origin.absent), levels=as_levels(origin.levels))
         drafted = is_draft(folder) and folder.name.startswith(f".{stem(origin.source, origin.resize)}")
     except (OSError, ValueError, TypeError, AttributeError):
         return None
@@ -211,7 +217,8 @@ def open_split(folder: Path, manifest: Manifest, name: str, resize: int) -> Spli
     records = folder / f"{name}.records"
     if not records.is_file() or records.stat().st_size != seal["bytes"]:
         raise DamagedPack(records)
-    rows = np.frombuffer(verified(folder / f"{name}.index", seal["index"]), ROW if manifest["format"] > 1 else ROW_1)
+    index = verified(folder / f"{name}.index", seal["index"])
+    rows = np.frombuffer(index, ROW) if manifest["format"] > 1 else _from_format_1(index)
     names = verified(folder / f"{name}.names", seal["names"])
     order = np.argsort(rows["rank"])
     order = order[rows["label"][order] >= 0]
@@ -224,6 +231,13 @@ def open_split(folder: Path, manifest: Manifest, name: str, resize: int) -> Spli
             f"and {resize} are needed. Give the original data."
         )
     return Split(records, rows, rows["label"].copy(), resize, names, skipped)
+
+
+def _from_format_1(index: bytes) -> np.ndarray:
+    old = np.frombuffer(index, ROW_1)
+    rows = np.zeros(len(old), ROW)
+    rows[list(ROW_1.names or ())], rows["range"] = old, np.nan
+    return rows
 
 
 def _text(name: bytes) -> str:

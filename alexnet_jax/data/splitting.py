@@ -100,7 +100,7 @@ def keep_together(examples: list[Example], homes: list[str], groups: list[np.nda
     sizes = Counter(homes)
     wanted = Counter((example.label, home) for example, home in zip(examples, homes, strict=True))
     placed = wanted - Counter((examples[i].label, homes[i]) for group in crossing for i in group)
-    moves = {}
+    moves: dict[int, str] = {}
     for group in sorted(crossing, key=lambda group: (len(group), min(rule.lot(examples[i]) for i in group))):
         label, *others = {examples[i].label for i in group}
         *smaller, home = sorted({homes[i] for i in group}, key=lambda name: (sizes[name], -SPLITS.index(name)))

@@ -55,6 +55,16 @@ def nameless_file(size: int) -> IO[bytes]:
     return file
 
 
+def start_worker(module: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
+    """Run a module of this package on one thread, deaf to the trainer's signals. `options` are Popen's."""
+    environment = os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS_SIGNALS)  # inherited, so it holds from the start
+    try:
+        return subprocess.Popen([sys.executable, "-P", "-m", module, *map(str, arguments)], env=environment, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class Workers:
     """`count` processes that write into `file`. CHANNELS × count threads may call `write` at once."""
 
@@ -62,15 +72,12 @@ class Workers:
         self._split, self._failure = split, ""
         self._processes: list[subprocess.Popen[bytes]] = []
         self._idle: SimpleQueue[tuple[subprocess.Popen[bytes], Connection]] = SimpleQueue()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS_SIGNALS)  # inherited, so it holds from their start
         try:
             channels = [self._start(file) for _ in range(count)]
         except OSError as error:
             self.close()
             self._failure = f"Cannot start {count} loader workers: {error.strerror}. Give fewer --workers."
             return
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for turn in zip(*channels, strict=True):
             for process, channel in zip(self._processes, turn, strict=True):
                 self._idle.put((process, channel))
@@ -78,10 +85,8 @@ class Workers:
     def _start(self, file: IO[bytes]) -> tuple[Connection, ...]:
         ours, theirs = zip(*(Pipe() for _ in range(CHANNELS)), strict=True)
         files = [file.fileno(), *(channel.fileno() for channel in theirs)]
-        arguments = map(str, [self._split.path, self._split.resize, os.getpid(), *files])
-        environment = os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-        command = [sys.executable, "-P", "-m", __name__, *arguments]
-        self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=files))
+        arguments = self._split.path, self._split.resize, os.getpid(), *files
+        self._processes.append(start_worker(__name__, *arguments, stdin=subprocess.DEVNULL, pass_fds=files))
         for channel in theirs:
             channel.close()
         return ours

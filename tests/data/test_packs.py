@@ -15,6 +15,7 @@ from PIL import Image
 from alexnet_jax.data import encoding, packing
 from alexnet_jax.data.dataset import open_evaluation
 from alexnet_jax.data.images import evaluation_view, read_image
+from alexnet_jax.data.pack import ROW
 from alexnet_jax.errors import UserError
 from tests import tiny
 from tests.data import miniatures as mini
@@ -143,6 +144,7 @@ def test_a_pack_of_format_1_still_opens():
     dataset = load(Path(__file__).parent / "fixtures/pack")
     assert (counts(dataset), dataset.fingerprint) == ({"train": 3, "val": 3}, "ad13f63ac2ea5bf6b39422703e2d054b")
     assert_labels_match_pixels(dataset)
+    assert dataset.splits["train"].rows.dtype == ROW  # which is how the loader's workers read them
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
