@@ -14,7 +14,7 @@ from alexnet_jax.data.sources.labels import checked_classes
 from alexnet_jax.data.sources.listing import Example, File, Listing, Reading, left_out, refuse_choices, some
 from alexnet_jax.data.sources.naming import is_remark, names_labels, plain_label, split_of, subject, words
 from alexnet_jax.data.sources.sheets import Sheet, labelling, read_sheets
-from alexnet_jax.data.sources.tables import SPREADSHEET
+from alexnet_jax.data.sources.tables import SPREADSHEET, Unrelated
 from alexnet_jax.errors import UserError
 
 
@@ -59,7 +59,8 @@ def meaning(pictures: list[File], tables: list[File], input: Input, table_given:
             unlisted.append(file.name)
         else:
             listing[splits.get(file.name, split) or "train"].append(Example(file, label))
-    if not listing and (folders.doubt or doubts):
+    wrapped = by_tables and not used and doubts and not isinstance(doubts[0], Unrelated)  # one folder is no class
+    if (wrapped or not listing) and (folders.doubt or doubts):
         raise folders.doubt or doubts[0]
 
     notes = folders.notes + left_out(unlabelled, "with no label") + left_out(unlisted, "in no list of the splits")

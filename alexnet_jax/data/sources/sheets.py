@@ -8,7 +8,7 @@ from alexnet_jax.data.sources.columns import Columns, Labels, check_column_flags
 from alexnet_jax.data.sources.homes import Folders, Home, homes
 from alexnet_jax.data.sources.listing import COLUMN_FIELDS, File, Unclear, refuse_choices, some, without_suffix
 from alexnet_jax.data.sources.naming import FILE_WORDS, is_remark, names_labels, plain_label, split_of, words
-from alexnet_jax.data.sources.tables import Index, Table, names_a_split, names_no_picture, read_table, spread
+from alexnet_jax.data.sources.tables import Index, Table, Unrelated, names_a_split, names_no_picture, read_table, spread
 from alexnet_jax.errors import UserError
 
 ANSWER_WORDS = {"submission", "submissions", "submit", "prediction", "predictions", "preds"}
@@ -173,6 +173,7 @@ def read_sheets(files: list[File], folders: Folders, input: Input) -> tuple[list
                     f"{file.name} seems to hold the splits, but cannot be matched to the pictures. Give it "
                     "columns of file names and of splits, or give --input.split-column '' to split anew."
                 ) from doubt
+    doubts.sort(key=lambda doubt: isinstance(doubt, Unrelated))  # the likeliest cause first
     if not sheets and any(getattr(input, field) for field in COLUMN_FIELDS):
         raise doubts[0]
     check_column_flags([sheet.table for sheet in sheets], input)

@@ -136,8 +136,12 @@ def read_table(file: File, index: Index) -> Table:
     return _under_heading(file.name, numbered, column, index)
 
 
-def names_no_picture(name: str) -> Unclear:
-    return Unclear(
+class Unrelated(Unclear):
+    """The table seems to be about something else."""
+
+
+def names_no_picture(name: str) -> Unrelated:
+    return Unrelated(
         f"{name} names none of the pictures beside it. "
         "It needs a column of file names and one of labels, saved as CSV UTF-8."
     )

@@ -308,6 +308,10 @@ REFUSED = {  # with the flags that then read it
         says="column id .* or image",
         file_column="id",
     ),
+    "row numbers, inside a wrapping folder": case(
+        pictures("all/{i}.png", TRAIN) | table("all/a.csv", "id,image,kind", "{i},scan-{half}{i}x.png,{c}", TRAIN),
+        says="column id .* or image",
+    ),
     "two columns of numbers": case(
         FLAT | {"a.csv": "\n".join(["a,b,label", *(f"{17 - i},{i},{NAMES[i % 3]}" for i in TRAIN)]).encode()},
         says="file-column",
