@@ -17,12 +17,13 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from running import alexnet, pytorch
+from running import CHECKOUT, alexnet, pytorch
 
 POOL, TESTED = 1000, 200  # images of each class
 UNEQUAL, WRONG, COPIES = (131, 90, 60, 16, 4), 8, 25
@@ -31,7 +32,7 @@ type Files = dict[str, dict[str, list[Path]]]  # by split and class
 
 
 class Result(NamedTuple):
-    accuracy: float  # the mean over classes, on the test images
+    accuracy: float  # on the test images, whose classes are of one size
     seconds: float
     reported: dict[str, float] | None = None  # what the run itself expected
 
@@ -83,20 +84,22 @@ def draw_unequal(files: Files, seed: int, folder: Path) -> None:
         copy(files["test"][name], folder / "test" / name)
 
 
-def ours(config: str, *flags: object) -> Callable[[Path, Path, int], Result]:
-    def measure(weights: Path, data: Path, seed: int) -> Result:
-        run, packs = data / "run", ("--pack-dir", data / "packs")
+def ours(config: str, *flags: object) -> Callable[[argparse.Namespace, Path, int], Result]:
+    def measure(options: argparse.Namespace, data: Path, seed: int) -> Result:
+        run, packs, command = data / "run", ("--pack-dir", data / "packs"), partial(alexnet, checkout=options.checkout)
         places = "--data", data / "fit", "--out", run, *packs
-        seconds = alexnet("train", "--config", config, "--init", weights, "--seed", seed, *places, *flags).seconds
-        scores = json.loads(alexnet("eval", run, "--data", data / "test", *packs, "--json").output)
-        reported = json.loads((run / "results.json").read_text())["mean_over_classes"]
-        return Result(scores["mean_class_recall"], seconds, reported)
+        seconds = command(
+            "train", "--config", config, "--init", options.weights, "--seed", seed, *places, *flags
+        ).seconds
+        scores = json.loads(command("eval", run, "--data", data / "test", *packs, "--json").output)
+        reported = json.loads((run / "results.json").read_text()).get("mean_over_classes")
+        return Result(scores["top1"], seconds, reported)
 
     return measure
 
 
-def baseline(weights: Path, data: Path, seed: int) -> Result:
-    return Result(*json.loads(pytorch("transfer.py", weights=weights, data=data, seed=seed).output)[-1])
+def baseline(options: argparse.Namespace, data: Path, seed: int) -> Result:
+    return Result(*json.loads(pytorch("transfer.py", weights=options.weights, data=data, seed=seed).output)[-1])
 
 
 EXPERIMENTS = {
@@ -114,6 +117,7 @@ def main() -> None:
     parser.add_argument("source", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
+    parser.add_argument("--checkout", type=Path, default=CHECKOUT, help="measure another version of the project")
     options, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:
         files = list_files(options.source, Path(scratch, "source"))
@@ -121,7 +125,7 @@ def main() -> None:
             draw, measure = EXPERIMENTS[name]
             for seed in options.seeds:
                 draw(files, seed, data := Path(scratch, f"{name}-{seed}"))
-                results[name, seed] = measure(options.weights, data, seed)
+                results[name, seed] = measure(options, data, seed)
                 print(f"{name}, seed {seed}: {results[name, seed]}", flush=True)
     print("| | Mean over classes, % | Seconds | Reported intervals that cover it |\n|---|---|---|---|")
     for name in options.only:
