@@ -35,7 +35,7 @@ def scores_by_source(results: Mapping[str, Any]) -> dict[str, Scores]:
     """What a run's results say about new images. Validation may have chosen the model, so test images replace it."""
     split = "test" if "test" in results["scores"] else "val"
     found = {split: results["scores"].get(split), CROSS_VALIDATION: results.get("cross_validation")}
-    return {source: Scores(**fields) for source, fields in found.items() if fields}
+    return {source: Scores(**fields) for source, fields in found.items() if fields and fields["per_class"]}
 
 
 def mean_over_classes(candidates: Mapping[str, Scores]) -> MeanOverClasses | None:
