@@ -230,7 +230,7 @@ class Columns:
 
     def _is_split_switch(self, i: int) -> bool:
         head = self.table.head[i]
-        return bool(split_of(head)) and set(subject(head)) <= {"is", "in", "for", "use"} and self._is_yes_no(i)
+        return bool(split_of(head)) and set(subject(head)) <= {"is", "in", "for", "use", "flag"} and self._is_yes_no(i)
 
     @cached_property
     def split_columns(self) -> list[int]:
@@ -261,14 +261,26 @@ class Columns:
             for i in columns
             if self._is_split_switch(i) and (len(self.values) > 1 or "is" in words(self.table.head[i]))
         ]
-        return by_values[:1] or switches or [i for i in headed if words(self.table.head[i]) != ("dataset",)][:1]
+        headed = [i for i in headed if words(self.table.head[i]) != ("dataset",)]
+        hinted = [i for i in columns if self._hints_at_splits(i)] if len(self.values) > 1 else []
+        return by_values[:1] or switches or (headed + hinted)[:1]  # the last are refused, unless they can be read
+
+    def _hints_at_splits(self, i: int) -> bool:
+        """Whether it has a few values, and they or its heading speak of splits, as `mode` with tr and te does."""
+        head, values = self.table.head[i], self.values[i]
+        if not 1 < len(values) < 6 or names_labels(head):
+            return False
+        by_heading = split_of(head) or not naming.SPLIT_HINTS.isdisjoint(words(head))
+        by_value = any(naming.is_held_out(value) or value.lower() in naming.SPLIT_ABBREVIATIONS for value in values)
+        return bool(by_heading) or by_value or ("" in values and any(map(naming.is_plain_split, values)))
 
     def splits(self, rows: Collection[int]) -> dict[int, str]:
         """The split of each of these rows, if the table has columns for that."""
         columns, table = self.split_columns, self.table
         if not columns or self.split_column == "":
             return {}
-        if all(split_of(table.head[i]) and self._is_yes_no(i) for i in columns):
+        chosen = self.split_column and split_of(table.head[columns[0]]) and self._is_yes_no(columns[0])
+        if chosen or all(map(self._is_split_switch, columns)):
             self._check_yes_no(columns, UserError)
             by_head = naming.splits_of(table.head[i] for i in columns)
             rest = "test" if "train" in by_head.values() else "train"

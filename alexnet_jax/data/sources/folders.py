@@ -127,7 +127,13 @@ def _classes_of_splits(level: Folder, splits: dict[str, str], copies: list[Folde
         if any(composed(child) in known for child in inner.children):
             classes += inner.children.values()
         elif not known:
-            classes += find_classes(inner, copies, in_split=True)
+            repeated = any(
+                level.children[o].unwrapped().children.keys() == inner.children.keys() for o in splits if o != name
+            )
+            parts = (
+                list(inner.children.values()) if repeated and len(inner.children) > 1 else []
+            )  # as part1/ and part2/
+            classes += find_classes(inner, copies, in_split=True) or parts
         elif len(inner.children) > 1 and not all(map(is_filler, inner.children)):
             classes += inner.children.values()
         elif splits[name] == "train":
@@ -170,7 +176,9 @@ def _check_beside(level: Folder, in_split: bool) -> None:
         repeated = child.kinds & children.keys() - {name}
         if len(repeated) >= min(2, len(children) - 1) and not name.isdigit():
             raise _unclear(level, f"{child.path}/ is a class or more of the data, as it has {min(repeated)}/", child)
-        stray = len(children) > 2 and (is_held_out(name) or re.fullmatch(r"unlabell?ed|unsorted", name.lower()))
+        stray = len(children) > 2 and (
+            is_held_out(name) or re.fullmatch(r"unlabell?ed|unsorted|pred(ict(ions?)?)?", name.lower())
+        )
         if not in_split and (stray or (is_plain_split(name) and child in branching)):
             raise _unclear(level, f"{child.path}/ is a split or a class", child)
         if branching == [child] and not child.pictures:
@@ -180,16 +188,19 @@ def _check_beside(level: Folder, in_split: bool) -> None:
 
 
 def _check_alike(level: Folder) -> None:
-    """Refuse folders with the same sub-folders, where those are as likely to be the classes."""
+    """Refuse folders with the same sub-folders, which may as well be the classes."""
     branching = [child for child in level.children.values() if len(child.kinds) > 1]
     shared = frozenset.intersection(*(child.kinds for child in branching)) if len(branching) > 1 else frozenset()
-    if len(shared) < 2 or any(split_folders(child.unwrapped()) for child in branching):
+    if len(shared) < 2 or 2 * len(branching) < len(level.children):
         return
+    if any(split_folders(child.unwrapped()) for child in branching):
+        return
+    # Sub-folders such as view1/ and view2/ are no classes, unless the outer folders look like batches or splits.
     sizes = sorted(child.count() for child in branching)
     like_splits = sizes[-1] >= 2 * sizes[0] and len(shared) >= len(branching)
     like_batches = any(map(is_filler, level.children)) or all(map(is_date, level.children))
-    in_series = _numbered(level.children) and bool(words(branching[0].name))  # day1/, day2/...
-    if like_splits or like_batches or (not _numbered(shared) and (in_series or len(shared) > len(branching))):
+    counted = _numbered(shared) and words(min(shared)) and not naming.names_labels(min(shared))
+    if like_splits or like_batches or not counted:
         inner = branching[0].unwrapped()
         raise Unclear(
             f"The classes could be {_listed(level.children)} (--input.class-depth {level.depth + 1}) or the "

@@ -19,7 +19,7 @@ def take_mask_folders(root: Folder) -> list[Folder]:
     for folder in root.walk():
         for name in filter(_is_mask_name, list(folder.children)):
             originals = (child for child in folder.children.values() if is_filler(child.name))
-            if any(_paired(folder.children[name], other) for other in originals):
+            if any(_are_masks(folder.children[name], other, True) for other in originals):
                 taken.append(folder.children.pop(name))
     return taken
 
@@ -35,14 +35,16 @@ def masks_in(classes: list[Folder]) -> Iterator[File]:
         own = [Folder(folder.path, folder.pictures)] if folder.pictures else []
         for name, child in folder.children.items():
             if name not in verdicts and (name in everywhere or (own and _is_mask_name(name))):
-                others = own + [other for other in folder.children.values() if not _is_mask_name(other.name)]
-                verdicts[name] = any(other is not child and _are_masks(child, other) for other in others)
+                others = own + [other for other in folder.children.values() if other is not child]
+                verdicts[name] = any(
+                    _are_masks(child, other, other in own or is_filler(other.name)) for other in others
+                )
             if verdicts.get(name):
                 yield from child.contents().values()
 
 
 def _is_mask_name(name: str) -> bool:
-    return not MASK_WORDS.isdisjoint(words(name)) and {"no", "not", "without"}.isdisjoint(words(name))
+    return not MASK_WORDS.isdisjoint(words(name)) and {"no", "not", "with", "without"}.isdisjoint(words(name))
 
 
 def _named_as_masks(pictures: list[File]) -> list[File]:
@@ -53,17 +55,18 @@ def _named_as_masks(pictures: list[File]) -> list[File]:
     return [file for file in pictures if (end := _ENDING.search(file.stem)) and file.stem[: end.start()] in stems]
 
 
-def _paired(masks: Folder, pictures: Folder) -> bool:
-    """Whether there is about one for each picture, by name or else by count."""
+def _are_masks(masks: Folder, pictures: Folder, beside_originals: bool) -> bool:
+    """Whether there is about one for each picture, and more than that to go by: `mask/` may show people in masks.
+
+    `beside_originals`: the other folder's name says nothing of its pictures, as with `images/`.
+    """
     stems = {file.stem for file in pictures.contents().values()}
-    found = sum(_ENDING.sub("", file.stem) in stems for file in masks.contents().values())
-    return found >= 0.8 * masks.count() or masks.count() == pictures.count()
-
-
-def _are_masks(masks: Folder, pictures: Folder) -> bool:
-    if not _paired(masks, pictures):
+    by_name = sum(_ENDING.sub("", file.stem) in stems for file in masks.contents().values()) >= 0.8 * masks.count()
+    if not by_name and masks.count() != pictures.count():
         return False
-    return _is_mask_name(masks.name) or (_few_colours(masks) is True and _few_colours(pictures) is False)
+    if by_name and beside_originals and _is_mask_name(masks.name):
+        return True
+    return _few_colours(masks) is True and _few_colours(pictures) is False
 
 
 def _few_colours(folder: Folder) -> bool | None:

@@ -45,6 +45,8 @@ def meaning(pictures: list[File], tables: list[File], input: Input, table_given:
     splitting = [sheet for sheet in sheets if sheet.row_splits or sheet.split]
     splits = _splits(splitting)
     used += [sheet for sheet in splitting if sheet not in used]
+    if not splits and not folders.have_splits() and input.split_column is None:
+        _check_unused_lists([sheet for sheet in sheets if sheet not in used], folders)
     if not used:
         refuse_choices(input, "no table gives labels or splits", ["file_column"])
     lists_all = table_given or ({"train"} < set(splits.values()) and not folders.have_splits())
@@ -65,6 +67,8 @@ def meaning(pictures: list[File], tables: list[File], input: Input, table_given:
 
     notes = folders.notes + left_out(unlabelled, "with no label") + left_out(unlisted, "in no list of the splits")
     notes += [note for sheet in used for note in sheet.missing_note()][:3]
+    if idle := dict.fromkeys(heading for sheet in used for heading in sheet.unused_columns()):
+        notes.append(f"Took nothing from these columns: {some(idle)}.")
     if unused := sorted({file.name for file in tables} - {sheet.table.name for sheet in used}):
         notes.append(f"Took no labels or splits from {some(unused, 3)}.")
     return Reading(_split_by_file_names(dict(listing)), labels_from, notes)
@@ -186,6 +190,18 @@ def _splits(sheets: list[Sheet]) -> dict[str, str]:
     return splits
 
 
+def _check_unused_lists(sheets: list[Sheet], folders: Folders) -> None:
+    """Refuse lists that divide the pictures among them, across the classes, as splits under other names do."""
+    lists = [sheet for sheet in sheets if len(sheet.pictures) < len(folders.pictures)]
+    lists = [sheet for sheet in lists if len(set(map(folders.class_of, sheet.pictures.values()))) > 1]
+    listed = _listed(lists)
+    if lists[1:] and sum(len(sheet.pictures) for sheet in lists) == len(listed) >= 0.9 * len(folders.pictures):
+        raise UserError(
+            f"{some((sheet.table.name for sheet in lists), 3)} divide the pictures as splits do. "
+            "Name them train, val and test, or give --input.split-column '' to split anew."
+        )
+
+
 def _conflict(sheets: list[Sheet], sheet: Sheet, row: int, first: str, second: str) -> UserError:
     file = sheet.pictures[row]
     earlier = next(s.table.place(r) for s in sheets for r, other in s.pictures.items() if other is file)
@@ -202,13 +218,14 @@ def _missing(sheets: list[Sheet]) -> Listing:
 
 
 def _split_by_file_names(listing: Listing) -> Listing:
-    """The splits of `cat/train_1.jpg` and `cat/test_1.jpg`, where every picture is named so and nothing else splits."""
+    """The splits of `cat/train_1.jpg` and `cat/test_1.jpg`, where nearly all are named so and nothing else splits."""
     if listing.keys() != {"train"}:
         return listing
-    divided = defaultdict(list)
+    divided, unnamed = defaultdict(list), 0
     for example in listing["train"]:
-        if not (split := split_of(example.file.stem)):
+        unnamed += not (split := split_of(example.file.stem))
+        if unnamed > len(listing["train"]) / 10:
             return listing
-        divided[split].append(example)
+        divided[split or "train"].append(example)
     mixed = all(len({example.label for example in examples}) > 1 for examples in divided.values())
     return dict(divided) if "train" in divided and mixed else listing

@@ -22,6 +22,8 @@ MASK_WORDS = {
 LABEL_HEADS = ("label", "labels", "labelname", "classname", "class", "classes", "category", "target")
 LABEL_WORDS = {*LABEL_HEADS, "diagnosis", "dx", "species", "breed", "choice", "choices", "cls"}
 SPLIT_HEADS = ("split", "set", "subset", "dataset", "partition")
+SPLIT_HINTS = {"split", "splits", "usage", "partition", "subset"}  # among the words of a heading
+SPLIT_ABBREVIATIONS = {"tr", "trn", "te", "tst", "vld"}
 FILE_WORDS = {*PICTURE_WORDS, "file", "filename", "fname", "path", "filepath"}
 REMARK_WORDS = {  # in the headings of columns that are about a picture, and not about what it shows
     *("width", "height", "size", "bytes", "channels", "format", "hash", "md", "sha", "checksum", "index", "unnamed"),
@@ -29,7 +31,7 @@ REMARK_WORDS = {  # in the headings of columns that are about a picture, and not
     *("date", "time", "timestamp", "year", "camera", "location", "latitude", "longitude", "annotator", "patient"),
     *("caption", "description", "comment", "comments", "note", "notes", "fold", "bbox"),
 }
-_JOINTS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?i:(?<=[a-z])(?=(?:set|data|images)\b)(?<!data)(?<!sub))")
+_JOINTS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?i:(?<=[a-z])(?=(?:set|data|images|list|files)(?![a-z]))(?<!data)(?<!sub))")
 
 
 @lru_cache(maxsize=4096)

@@ -150,6 +150,13 @@ class Sheet:
             split = splits.get(row) or self.split or split_of(name.rpartition("/")[0]) or usual
             yield split or "train", name, self.label_at(row)
 
+    def unused_columns(self) -> list[str]:
+        """The headings of those that hold neither its files, its labels nor its splits."""
+        if self.labels and not self.labels.heading:
+            return []
+        headings = map(self.table.heading, self.columns.others)
+        return [heading for heading in headings if not (self.labels and heading == self.labels.heading)]
+
     def missing_note(self) -> list[str]:
         rows = [f"{self.table.rows[row][self.names]} (line {self.table.lines[row]})" for row in self.missing]
         return [f"Left out the rows of {self.table.name} that name no picture: {some(rows, 3)}."] if rows else []
@@ -178,9 +185,8 @@ def read_sheets(files: list[File], folders: Folders, input: Input) -> tuple[list
         raise doubts[0]
     check_column_flags([sheet.table for sheet in sheets], input)
     if input.split_column == "":
-        if not any(sheet.split or sheet.columns.split_columns for sheet in sheets) and not any(
-            map(names_a_split, files)
-        ):
+        has_splits = any(sheet.split or sheet.columns.split_columns for sheet in sheets)
+        if not (has_splits or len(sheets) > 1 or any(map(names_a_split, files))):
             refuse_choices(input, "no table has splits", ["split_column"])
         for sheet in sheets:
             sheet.split = ""

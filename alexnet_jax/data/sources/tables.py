@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from alexnet_jax.data.images import PICTURE_SUFFIXES
 from alexnet_jax.data.sources.listing import File, Unclear, composed, without_suffix
-from alexnet_jax.data.sources.naming import FILE_WORDS, names_labels, words
+from alexnet_jax.data.sources.naming import FILE_WORDS, is_plain_split, names_labels, words
 from alexnet_jax.errors import UserError
 
 SPREADSHEET = re.compile(r"\.[ct]sv$", re.IGNORECASE)
@@ -204,16 +204,25 @@ def _heading_likeness(row: Row) -> tuple[int, bool]:
 def _json_records(name: str, text: str) -> Iterator[tuple[int, Any]]:
     if name.lower().endswith(".json"):
         whole = parse_json(text, name)
-        if isinstance(whole, dict):  # from pictures to labels, or from classes or splits to lists
-            for key, value in whole.items():
-                for item in value if isinstance(value, list) else [value]:
-                    yield 1, {"key": key} | _fields(item)
-        else:
-            yield from ((1, _fields(item)) for item in (whole if isinstance(whole, list) else []))
+        yield from ((1, record) for record in _records_in(whole))
     else:
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
                 yield number, _fields(parse_json(line, f"{name} line {number}"))
+
+
+def _records_in(whole: Any) -> Iterator[dict[str, Any]]:
+    """Those of a list, or of a mapping from pictures to labels, or from classes or splits to lists."""
+    if isinstance(whole, list):
+        yield from map(_fields, whole)
+    if not isinstance(whole, dict):
+        return
+    for mapping in (whole, *(value for value in whole.values() if isinstance(value, dict))):
+        splits = {key: value for key, value in mapping.items() if isinstance(value, list) and is_plain_split(key)}
+        if len(splits) > 1:
+            whole = splits  # and not the version or the notes beside them
+    for key, value in whole.items():
+        yield from ({"key": key} | _fields(item) for item in (value if isinstance(value, list) else [value]))
 
 
 def _fields(item: Any) -> dict[str, Any]:

@@ -181,7 +181,7 @@ READ = {
         says="18 pictures of masks",
     ),
     "masks by their looks": case(
-        pictures("{c}/ct/{i}.png", TRAIN) | dict.fromkeys(pictures("{c}/lungs/{i}.png", TRAIN), MASK)
+        pictures("{c}/images/{i}.png", TRAIN) | dict.fromkeys(pictures("{c}/lungs/{i}.png", TRAIN), MASK)
     ),
     "masks beside classes": case(
         pictures("images/{c}/{i}.png", TRAIN) | dict.fromkeys(pictures("masks/{c}/{i}.png", TRAIN), MASK)
@@ -206,7 +206,29 @@ READ = {
     "documents": named(["valid", "invalid", "expired"]),
     "faces": named(["mask", "no_mask", "mask_worn_wrongly"]),
     "clothes": named(["masks", "hats", "gloves"]),
-    "subjects and sessions": named(["0", "1", "2"], "{c}/{half}/{n}.png"),
+    "classes called parts, in splits": case(
+        pictures("{split}/{c}/{n}.png", TRAIN, TEST, names=["part1", "part2", "part3"]),
+        TRAIN,
+        TEST,
+        names=["part1", "part2", "part3"],
+    ),
+    "a run among the classes": case(
+        CLASSES | pictures("runs/a/private/{i}.png", UNUSED) | {"runs/a/config.json": b'{"run_format": 2}'}
+    ),
+    "a column that is not used": case(
+        FLAT | table("a.csv", "file,label,site", "{i}.png,{c},s{half}", TRAIN), says="these columns: site"
+    ),
+    "lists with longer names": case(
+        ALL_CLASSES | table("trainlist01.txt", "", "{i}.png", TRAIN) | table("testlist01.txt", "", "{i}.png", TEST),
+        TRAIN,
+        TEST,
+    ),
+    "splits deeper in JSON": case(
+        ALL_CLASSES
+        | {"m.json": json.dumps({"v": 1, "splits": {"train": [*FLAT], "test": [*pictures("{i}.png", TEST)]}}).encode()},
+        TRAIN,
+        TEST,
+    ),
     "classes with two views": named(NAMES, "{c}/view {half}/{n}.png"),
     "classes called as splits, in splits": case(
         pictures("{split}/{c}/{n}.png", TRAIN, TEST, names=["train", "valid", "test"]),
@@ -246,6 +268,13 @@ def test_it_is_read_rightly(tmp_path, name):
 
 TWO_WAYS = pictures("site {half}x/{i}.png", TRAIN) | table("a.csv", "file,finding", "{i}.png,{c}", TRAIN)
 SEVERAL = ["rust", "scab", "rust scab"]
+
+
+def with_column(head, cells):
+    rows = [f"{i}.png,{NAMES[i % 3]},{cells[i > 11]}" for i in TRAIN]
+    return {"a.csv": "\n".join([f"file,label,{head}", *rows]).encode()}
+
+
 REFUSED = {  # with the flags that then read it
     "labels in file names": case(
         pictures("train/{c}.{n}.png", TRAIN) | pictures("test1/{n}.png", UNUSED), says="never taken from file names"
@@ -285,6 +314,30 @@ REFUSED = {  # with the flags that then read it
         | pictures("val/{i}.png", VAL)
         | table("val.csv", "file,label", "{i}.png,{k}", VAL),
         says="No column of val.csv",
+    ),
+    "patients": case(
+        pictures("886{half}/{k}/{i}.png", TRAIN), names=DIGITS, says="class-depth 1.*class-depth 2", class_depth=2
+    ),
+    "splits of equal size by other names": case(
+        pictures("trn/{c}/{n}.png", TRAIN[:2]) | pictures("tst/{c}/{n}.png", TEST[:2]), says="name them train"
+    ),
+    "people with and without masks": case(
+        {f"{NAMES[i % 3]}/{['with', 'without'][i // 9]}_mask/{i % 9}.png": marked(i) for i in TRAIN},
+        says="class-depth 1",
+        class_depth=1,
+    ),
+    **{
+        f"a column {head} that may be a split": case(
+            FLAT | with_column(head, cells),
+            says="split-column ''",
+            split_column="",
+        )
+        for head, *cells in [("mode", "tr", "te"), ("group", "", "test"), ("usage", 1, 0), ("covid_test", 0, 1)]
+    },
+    "lists that divide the pictures": case(
+        CLASSES | table("learn.txt", "", "{i}.png", TRAIN[:12]) | table("exam.txt", "", "{i}.png", TRAIN[12:]),
+        says="divide the pictures",
+        split_column="",
     ),
     "two columns": case(
         FLAT | table("a.csv", "file,kind,place", "{i}.png,{c},{half}", TRAIN), says="kind.*place", label_column="kind"
