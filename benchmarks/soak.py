@@ -19,12 +19,13 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from alexnet_jax.store.folder import checkpoint_steps
+from tests import smooth
 from tests.tiny import assert_same_run, finish, rows, run_command, start, write_colours
 
 SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 MESHES = {"one process": ("--fake-devices", 2), "two processes": ("--processes", 2)}
 PLACES = {"resident": ("--input.place", "device"), "streamed": ("--input.place", "host", "--workers", 2)}
-STEPS_A_STOP = 60  # more than a start gets through
+STEPS_A_STOP = 40  # more than a start gets through, on average
 
 
 def stop_once(data: Path, run: Path, flags: tuple, rng: random.Random, while_packing: bool) -> list[str]:
@@ -59,6 +60,7 @@ def main(stops: int) -> None:
         data, whole, broken = (Path(scratch, name) for name in ("data", "whole", "broken"))
         write_colours(data, 2000)
         flags = "--steps", STEPS_A_STOP * stops, "--checkpoint-every", 10, "--eval-every", 50, "--mesh.layout", "row"
+        flags += "--config", smooth.__file__
         run_command(data, whole, *flags, *MESHES["one process"], "--pack-dir", Path(scratch, "packs"), seconds=900)
         flags += "--pack-dir", Path(scratch, "broken packs")
         for stop in range(stops):

@@ -165,6 +165,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """So that a split is a source for grain, to which a user can add maps of their own."""
+        return {"image": self.stored(index), "label": self.labels[index]}
+
     @property
     def digests(self) -> np.ndarray:
         """uint64: the checksum of each image's file, which its copies share."""

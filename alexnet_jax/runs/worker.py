@@ -21,6 +21,9 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to save
     orders: Orders = pickle.load(sys.stdin.buffer)
     sys.path[:] = orders.path
+    # The user's callbacks may print. Gloo's own greetings, written from C, would spoil a command's JSON.
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     threading.Thread(target=_follow_the_launcher, daemon=True).start()
 
     def answer(**fields: object) -> None:

@@ -218,6 +218,14 @@ def test_a_fit_that_is_killed_and_called_again_ends_as_an_unbroken_one(tmp_path)
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
+def test_a_pack_is_a_source_for_grain(photos, smooth_run, tmp_path):
+    splits = alexnet_jax.prepare_data(SMOOTH, str(photos)).splits
+    data, val = (grain.MapDataset.source(splits[name]) for name in ("train", "val"))
+    options = {name: value for name, value in vars(SMOOTH).items() if name not in ("model", "optimizer", "data")}
+    run = fit(AlexNet.from_config(SMOOTH.model), SMOOTH.optimizer, data, val=val, **options | {"out": tmp_path})
+    assert losses(run) == pytest.approx(losses(smooth_run), rel=1e-5)
+
+
 def test_a_table_takes_the_size_of_images_in_memory(tmp_path):
     run = fit(MODEL.clone(image_size=None), optax.sgd(0.1), DATA, steps=1, out=tmp_path, **PLAIN)
     assert load(run).network == MODEL.network
