@@ -3,6 +3,7 @@
 import fcntl
 import glob
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from typing import IO, Any
 import platformdirs
 
 CACHE_PARTS = ("packs", "downloads", "programs")
+CACHE_FOLDER = re.compile(r"\.?\w*-\d+-[0-9a-f]{16}.*|xla_\w+")  # what we and XLA make within those
 
 
 def cache_folder() -> Path:
@@ -20,13 +22,18 @@ def cache_folder() -> Path:
     folder = Path(chosen or platformdirs.user_cache_dir("alexnet-jax")).expanduser().absolute()
     with suppress(OSError):  # read-only, or someone else's
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    # A chosen folder may be /scratch itself, so there only our own parts are closed to others.
+    # A chosen folder may be /scratch itself, so there only our own parts are closed to others, and
+    # not one that holds folders of the user's.
     for path in [*([] if chosen else [folder]), *(folder / part for part in CACHE_PARTS)]:
         with suppress(OSError):
             path.mkdir(0o700, exist_ok=True)
-            if path.stat().st_mode & 0o077:
+            if path.stat().st_mode & 0o077 and not (chosen and _has_other_folders(path)):
                 path.chmod(0o700)
     return folder
+
+
+def _has_other_folders(folder: Path) -> bool:
+    return any(path.is_dir() and not CACHE_FOLDER.fullmatch(path.name) for path in folder.iterdir())
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import secrets
-import shutil
 import socket
 import time
 from contextlib import suppress
@@ -19,6 +18,8 @@ __all__ = ["Entry", "clean", "contents", "hold", "release"]
 HELD = ".packs"  # in a run's folder: a name for the run, which moves with it, and the packs that it holds
 PACK_NAME = re.compile(r"\w*-\d+(-[0-9a-f]{16}){1,2}")
 PACK_FILE = re.compile(rf"(train|val|test)\.(records|index|names)|{MANIFEST}|{ORIGIN}|{RUNS}")
+PROGRAM = re.compile(r".+-[0-9a-f]{64}-(cache|atime)")  # as JAX names them
+CUT_SHORT = re.compile(r"\..+\.[0-9a-f]+\.partial")  # as `atomic` does
 IDLE = 3600  # seconds without a write, after which another host's draft, or a download, has been given up
 
 
@@ -84,11 +85,15 @@ def contents(pack_dir: str | None = None) -> list[Entry]:
     entries = [_pack_entry(folder) for folder in folders if read_origin(folder) or PACK_NAME.fullmatch(folder.name)]
     if not pack_dir:
         for path in sorted((cache_folder() / "downloads").glob("*")):
-            kept = None if is_draft(path) and _is_idle([path]) else "it may have been put there by hand"
+            kept = None if CUT_SHORT.fullmatch(path.name) and _is_idle([path]) else "it may have been put there by hand"
             entries.append(Entry(path, "download", size(path), kept=kept))
-        if used := size(programs := cache_folder() / "programs"):
-            entries.append(Entry(programs, "compiled programs", used))
+        if programs := _programs():
+            entries.append(Entry(programs[0].parent, "compiled programs", sum(map(size, programs))))
     return entries
+
+
+def _programs() -> list[Path]:
+    return [path for path in (cache_folder() / "programs").glob("*") if PROGRAM.fullmatch(path.name)]
 
 
 def clean(pack_dir: str | None = None) -> list[Entry]:
@@ -100,8 +105,8 @@ def clean(pack_dir: str | None = None) -> list[Entry]:
         if entry.kind == "download":
             unlink(entry.path)
         elif entry.kind == "compiled programs":
-            for path in entry.path.iterdir():  # the folder stays, since a run may be about to write there
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else unlink(path)
+            for path in _programs():
+                unlink(path)
         removed.append(entry)
     return removed
 
@@ -132,7 +137,7 @@ def _pack_entry(folder: Path) -> Entry:
     try:
         markers = sorted((folder / RUNS).iterdir()) if (folder / RUNS).exists() else []
         runs = tuple(dict.fromkeys(filter(None, map(_holder, markers))))
-        kept = "an unfinished run needs it" if runs else _reason_to_keep(folder)
+        kept = "an unfinished run needs it" if runs else _reason_to_keep(folder, origin) if origin else None
     except OSError as error:
         kept = f"it cannot be examined ({error.strerror})"
     if not origin:
@@ -140,12 +145,15 @@ def _pack_entry(folder: Path) -> Entry:
     return Entry(folder, kind, size(folder), origin.source if origin else None, runs, kept)
 
 
-def _reason_to_keep(folder: Path) -> str | None:
+def _reason_to_keep(folder: Path, origin: Origin) -> str | None:
     paths = list(folder.iterdir())
     if folder.is_symlink() or not all(PACK_FILE.fullmatch(path.name) for path in paths):
         return "it is a link, or holds other files"
     if folder.stat().st_uid != os.getuid():
         return "it is another user's"
+    source = Path(origin.source)  # an empty folder is what a disk leaves when it is not mounted
+    if source.is_absolute() and not is_draft(folder) and not (source.is_file() or any(source.glob("*"))):
+        return "its source is gone, so it may be the only copy"
     for path in paths:
         if path.name != RUNS:
             with path.open("r+b") as file:  # NFS locks only what is open for writing

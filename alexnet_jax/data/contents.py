@@ -125,13 +125,16 @@ def from_pack(folder: Path, manifest: Manifest, resize: int, keep_copies: bool =
 
 def _scorable(splits: dict[str, Split]) -> tuple[dict[str, Split], list[str]]:
     """The splits without held-out files that are trained on or have two labels, and sentences that name them."""
-    digests, labels = (np.concatenate([getattr(s, part) for s in splits.values()]) for part in ("digests", "labels"))
-    disputed, kept, lines = in_two_classes(digests, labels), {}, []
+    labels = np.concatenate([split.labels for split in splits.values()])
+    # By bytes and by pixels. Neither implies the other: a large JPEG is decoded at a fraction of its size to train on.
+    kinds = [{name: getattr(s, kind) for name, s in splits.items()} for kind in ("digests", "pixel_digests")]
+    disputed = [in_two_classes(np.concatenate(list(digests.values())), labels) for digests in kinds]
+    kept, lines = {}, []
     for name, split in splits.items():
-        dropped = among(split.digests, disputed)
+        dropped = np.logical_or(*(among(digests[name], twice) for digests, twice in zip(kinds, disputed, strict=True)))
         found = {"are also in another class": dropped}
         if name != "train":
-            copies = among(split.digests, splits["train"].digests)
+            copies = np.logical_or(*(among(digests[name], digests["train"]) for digests in kinds))
             found = {"are copies of training images": copies, "are also in another class": dropped & ~copies}
             dropped = dropped | copies
         kept[name] = split.subset(~dropped) if name != "train" and dropped.any() else split

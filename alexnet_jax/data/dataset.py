@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from alexnet_jax.data.pack import (
 )
 from alexnet_jax.data.packing import colour_statistics, pack_scored, pack_training
 from alexnet_jax.data.shelf import Shelf, place
-from alexnet_jax.data.sources.listing import Reading, Source, some
+from alexnet_jax.data.sources.listing import CHOICE_FIELDS, Reading, Source, some
 from alexnet_jax.data.sources.locate import locate
 from alexnet_jax.data.splitting import SPLITS, Rule
 from alexnet_jax.errors import UserError
@@ -44,7 +45,6 @@ __all__ = [
     "reopen_dataset",
 ]
 
-CHOICES = ("file_column", "label_column", "split_column", "class_depth")  # the fields of `Input` that say how to read
 DEFAULT_INPUT = Input()
 
 
@@ -92,7 +92,9 @@ def reopen_dataset(
         added, lost = sorted({*found} - {*(classes or found)}), sorted({*(classes or found)} - {*found})
         causes = [f"{what}: {some(names)}" for what, names in (("new classes", added), ("no class", lost)) if names]
         cause = f"it has {', and '.join(causes)}" if causes else "images have been added, removed, moved or changed"
-        advice = f"the run's pack {pack}" if pack else "the run's own images"
+        if not pack:
+            cause += ", or an earlier release began the run and read this source differently"
+        advice = f"the run's pack {pack}" if pack else "the run's own images or its pack"
         return UserError(
             f"The run was trained on other images than {data} holds: {cause}. "
             f"Give {advice} as --data, or start a new run with another --out."
@@ -193,8 +195,18 @@ def open_evaluation(
 
 
 def open_validation(data: str, dataset: Dataset, input: Input, *, resize: int, pack_dir: str | None = None) -> Split:
-    """A source's images (val, else test, else all), labelled by `dataset.classes`, for `Dataset.with_validation`."""
-    classes, split = open_evaluation(data, resize=resize, pack_dir=pack_dir, input=input, levels=dataset.levels)
+    """A source's images (val, else test, else all), labelled by `dataset.classes`, for `Dataset.with_validation`.
+
+    `input` is the training data's. Those of its flags that this source cannot use are dropped.
+    """
+    try:
+        classes, split = open_evaluation(data, resize=resize, pack_dir=pack_dir, input=input, levels=dataset.levels)
+    except UserError as refusal:
+        given = [name for name in CHOICE_FIELDS if getattr(input, name) is not None]
+        unusable: dict[str, Any] = {name: None for name in given if flag(f"input.{name}") in str(refusal)}
+        if not unusable:
+            raise
+        return open_validation(data, dataset, replace(input, **unusable), resize=resize, pack_dir=pack_dir)
     numbers = {name: number for number, name in enumerate(dataset.classes)}
     labels = np.array([numbers.get(name, -1) for name in classes], np.int32)[split.labels]
     if unknown := some(name for name in classes if name not in numbers):
@@ -218,7 +230,7 @@ def _from_source(shelf: Shelf, input: Input, as_format_1: bool = False, limited:
             return None
         return readable(dataset, manifest) if limited else dataset
 
-    choices = {name: getattr(input, name) for name in CHOICES}
+    choices = {name: getattr(input, name) for name in CHOICE_FIELDS}
     return shelf.open(open_pack, partial(pack_training, shelf, rule, input.encoding, choices, as_format_1))
 
 
@@ -263,7 +275,7 @@ def _training_manifest(folder: Path, input: Input) -> Manifest:
 
 
 def _check_choices(folder: Path, manifest: Manifest, input: Input) -> None:
-    for name in CHOICES:
+    for name in CHOICE_FIELDS:
         if getattr(input, name) not in (None, manifest.get("choices", {}).get(name)):
             raise UserError(f"The pack {folder} has its labels, so {flag('input.' + name)} needs the original data.")
 

@@ -51,6 +51,7 @@ class Record(NamedTuple):
     whole: bool = True
     digest: int = 0
     sketch: bytes = b""
+    pixels: int = 0
     range: Levels = (math.nan, math.nan)
 
 
@@ -102,10 +103,9 @@ class Encoder:
                     absent.append(content)
                 records.append(record)
         rows, offset = [], 0
-        for stored, *form, digest, drawn, extent in records:
-            rows.append(
-                (offset, len(stored), *form, checksum(stored), digest, 0, 0, checksum(drawn) if drawn else 0, extent)
-            )
+        for stored, *form, digest, drawn, pixels, extent in records:
+            sketched = checksum(drawn) if drawn else 0
+            rows.append((offset, len(stored), *form, checksum(stored), digest, 0, 0, sketched, pixels, extent))
             offset += len(stored) + len(drawn)
         sketches = b"".join(record.sketch or bytes(SKETCH.itemsize) for record in records) if self.sketches else b""
         return Chunk(b"".join(r.content + r.sketch for r in records), np.array(rows, ROW), sketches, reasons, absent)
@@ -123,9 +123,13 @@ class Encoder:
         whole = short <= self.resize and long <= min(self.aspect * self.resize, MAX_ASPECT * short)
         kept = image if whole else fit(image, self.resize, self.aspect)
         jpeg = self.is_jpeg(kept.height, kept.width)
-        stored = simplejpeg.encode_jpeg(np.asarray(kept), JPEG_QUALITY, "RGB", "420") if jpeg else kept.tobytes()
-        drawn = sketch(image) if self.sketches else b""
-        return Record(stored, kept.height, kept.width, jpeg, whole, digest, drawn, extent or (math.nan, math.nan))
+        raw = image.tobytes()
+        if jpeg:
+            stored = simplejpeg.encode_jpeg(np.asarray(kept), JPEG_QUALITY, "RGB", "420")
+        else:
+            stored = raw if whole else kept.tobytes()
+        drawn, extent = sketch(image) if self.sketches else b"", extent or (math.nan, math.nan)
+        return Record(stored, kept.height, kept.width, jpeg, whole, digest, drawn, checksum(raw), extent)
 
 
 class Donor:
@@ -146,7 +150,7 @@ class Donor:
             return None
         try:
             row: Any = np.frombuffer(_read(self.index, int(self.places[at]) * ROW.itemsize, ROW.itemsize), ROW).item()
-            offset, length, height, width, jpeg, whole, expected, found, _, _, sketched, extent = row
+            offset, length, height, width, jpeg, whole, expected, found, _, _, sketched, pixels, extent = row
             both = _read(self.records, offset, length + SKETCH.itemsize * encoder.sketches)
         except (OSError, ValueError):  # it has been cleaned away meanwhile
             return None
@@ -157,7 +161,7 @@ class Donor:
         same = jpeg == encoder.is_jpeg(height, width) and (
             math.isnan(extent[0]) or encoder.levels == self.made_by.levels
         )
-        return Record(stored, height, width, jpeg, whole, digest, drawn, extent) if sound and same else None
+        return Record(stored, height, width, jpeg, whole, digest, drawn, pixels, extent) if sound and same else None
 
 
 def _read(path: str, offset: int, length: int) -> bytes:

@@ -47,6 +47,7 @@ ROW = np.dtype(
     [
         *ROW_1.descr,
         ("sketch", "<u8"),  # the checksum of a `copies.sketch` that follows the record, or 0 if none does
+        ("pixels", "<u8"),  # the checksum of the decoded picture, or 0 if it is unknown
         ("range", "<f4", 2),  # of the values in a file of more than 8 bits, or NaN
     ]
 )
@@ -174,6 +175,11 @@ class Split:
         """uint64: the checksum of each image's file, which its copies share."""
         return self.rows["digest"]
 
+    @property
+    def pixel_digests(self) -> np.ndarray:
+        """uint64: the checksum of each decoded picture, which it keeps when it is saved again without loss."""
+        return np.where(self.rows["pixels"] > 0, self.rows["pixels"], self.digests)
+
     def subset(self, chosen: np.ndarray) -> "Split":
         """The images that a mask or an array of indices chooses."""
         return dataclasses.replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
@@ -222,6 +228,8 @@ def open_split(folder: Path, manifest: Manifest, name: str, resize: int) -> Spli
     if not records.is_file() or records.stat().st_size != seal["bytes"]:
         raise DamagedPack(records)
     index = verified(folder / f"{name}.index", seal["index"])
+    if manifest["format"] > 1 and len(index) % ROW.itemsize:
+        raise DamagedPack(folder / f"{name}.index")
     rows = np.frombuffer(index, ROW) if manifest["format"] > 1 else _from_format_1(index)
     names = verified(folder / f"{name}.names", seal["names"])
     order = np.argsort(rows["rank"])

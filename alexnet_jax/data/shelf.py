@@ -158,8 +158,8 @@ class Shelf:
     def prune(self, newest: Origin, keep: Path | None = None) -> None:
         """Remove the drafts and packs that `newest` takes the place of, unless someone needs them."""
         for folder, origin in self._folders().items():
-            twin = origin.settings == newest.settings and origin.encoding != newest.encoding
-            outdone = is_draft(folder) or twin or not self._is_current(origin)
+            replaced = origin.encoding != newest.encoding or not self._is_current(origin)
+            outdone = is_draft(folder) or (origin.settings == newest.settings and replaced)
             if folder != keep and _kind(origin) == _kind(newest) and outdone:
                 cache.remove_if_unneeded(folder)
 

@@ -19,6 +19,7 @@ from alexnet_jax.files import atomic, cache_folder, remove_partial
 from tests.data.miniatures import assert_labels_match_pixels, classes, counts, encoded, load, noise, picture, write
 
 OLD_PACK = Path(__file__).parent / "fixtures/pack"
+PROGRAM = f"programs/jit_step-{'a' * 64}-cache"
 OLD_NAME = f"data-8-{'0' * 16}-{'1' * 16}"
 
 
@@ -103,7 +104,7 @@ def test_without_its_pack_a_run_packs_again_or_is_told_what_changed(data, packs,
         reopen(write(data, {"pink/0.png": picture("red", 50)}), fingerprint, classes=names)
     assert not decoded
     shutil.rmtree(data / "pink")
-    with pytest.raises(UserError, match="images have been added, removed"):
+    with pytest.raises(UserError, match=r"images have been added, removed.*an earlier release"):
         reopen(add_photo(data), fingerprint, classes=names)
     with pytest.raises(UserError, match="pack is gone, and so is its data"):
         reopen(data / "nowhere", fingerprint)
@@ -156,13 +157,32 @@ def test_clean_removes_only_what_nobody_needs(data, packs, run, alexnet):
     held, spare, in_use = load(data).path, load(data, 6).path, load(data, 4)
     cache.hold(held, run)
     old = shutil.copytree(OLD_PACK, packs / OLD_NAME)
-    write(packs.parent, {"programs/compiled": b"x", "downloads/by hand.tar": b"x"})
+    write(packs.parent, {PROGRAM: b"x", "downloads/by hand.tar": b"x"})
     assert str(run) in alexnet("cache") and spare.exists()
     removed = alexnet("cache", "--clean", "--json")["removed"]
     assert [entry["path"] for entry in removed] == [str(spare), str(packs.parent / "programs")]
     assert set(packs.iterdir()) == {held, in_use.path, old} and (packs.parent / "downloads/by hand.tar").exists()
     cache.release(held, run)
     assert [entry.path for entry in cache.clean()] == [held]
+
+
+def test_a_general_folder_as_the_cache_loses_nothing(packs):
+    mine = dict.fromkeys(["programs/mine/thesis.c", "programs/a.c", "downloads/film.partial", "packs/x/y"], b"x")
+    folder = write(packs.parent, mine | {PROGRAM: b"x"})
+    os.utime(folder / "downloads/film.partial", (0, 0))
+    (folder / "programs").chmod(0o755)
+    cache.clean()
+    assert {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} == set(mine)
+    assert stat.S_IMODE((folder / "programs").stat().st_mode) == 0o755
+
+
+def test_a_pack_of_other_settings_or_without_its_source_is_kept(data):
+    other = load(data, split_seed=1).path
+    newest = load(add_photo(data)).path
+    shutil.rmtree(data)
+    assert not cache.clean()
+    data.mkdir()  # as where a disk is not mounted
+    assert not cache.clean() and other.exists() and newest.exists()
 
 
 def test_a_run_that_moved_holds_its_pack_until_it_finishes(data, run, alexnet):

@@ -141,6 +141,18 @@ def test_a_test_folder_equal_to_the_training_folder_is_no_split(tmp_path):
     assert counts(dataset) == {"train": 12} and len(dataset.not_scored()["test"]) == 12
 
 
+def test_a_training_picture_saved_again_without_loss_is_not_scored(tmp_path):
+    again = {"test/a/again.bmp": encoded(photo(0), "BMP"), "test/a/new.png": encoded(photo(50))}
+    dataset = load(write(tmp_path, {f"train/{name}": file for name, file in album(2, ()).items()} | again))
+    assert dataset.not_scored() == {"test": ["test/a/again.bmp"]}
+
+
+def test_validation_in_folders_needs_none_of_a_tables_flags(tmp_path):
+    dataset, flags = load(write(tmp_path / "data", classes(3))), Input(file_column="file", label_column="kind")
+    other = write(tmp_path / "other", classes(1, "val/"))
+    assert open_validation(str(other), dataset, flags, resize=8).labels.tolist() == [0, 1, 2]
+
+
 def test_validation_images_given_apart(tmp_path, capfd):
     dataset = load(write(tmp_path / "data", classes(10)))
     trained = {"red/copy.png": (tmp_path / "data" / names(dataset.splits["train"])[-1]).read_bytes()}
