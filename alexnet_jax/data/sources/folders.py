@@ -11,6 +11,8 @@ from alexnet_jax.data.sources.listing import File, Unclear, composed, some
 from alexnet_jax.data.sources.naming import is_date, is_filler, is_held_out, is_plain_split, subject, words
 from alexnet_jax.errors import UserError
 
+ABBREVIATED_SPLIT = re.compile(r"tra?i?n?|te?s?t?|va?l?i?d?", re.IGNORECASE)
+
 
 @dataclass(eq=False)
 class Folder:
@@ -130,9 +132,8 @@ def _classes_of_splits(level: Folder, splits: dict[str, str], copies: list[Folde
             repeated = any(
                 level.children[o].unwrapped().children.keys() == inner.children.keys() for o in splits if o != name
             )
-            parts = (
-                list(inner.children.values()) if repeated and len(inner.children) > 1 else []
-            )  # as part1/ and part2/
+            # Names such as part1/ and part2/ are classes after all, if another split has them too.
+            parts = list(inner.children.values()) if repeated and len(inner.children) > 1 else []
             classes += find_classes(inner, copies, in_split=True) or parts
         elif len(inner.children) > 1 and not all(map(is_filler, inner.children)):
             classes += inner.children.values()
@@ -188,19 +189,21 @@ def _check_beside(level: Folder, in_split: bool) -> None:
 
 
 def _check_alike(level: Folder) -> None:
-    """Refuse folders with the same sub-folders, which may as well be the classes."""
+    """Refuse folders with the same sub-folders, where those are as likely to be the classes."""
     branching = [child for child in level.children.values() if len(child.kinds) > 1]
     shared = frozenset.intersection(*(child.kinds for child in branching)) if len(branching) > 1 else frozenset()
     if len(shared) < 2 or 2 * len(branching) < len(level.children):
         return
     if any(split_folders(child.unwrapped()) for child in branching):
         return
-    # Sub-folders such as view1/ and view2/ are no classes, unless the outer folders look like batches or splits.
+    # cat/ and dog/ may each have indoor/ and outdoor/, so something else must speak against the outer folders too.
     sizes = sorted(child.count() for child in branching)
-    like_splits = sizes[-1] >= 2 * sizes[0] and len(shared) >= len(branching)
+    like_splits = sizes[-1] >= 2 * sizes[0] and len(branching) <= max(3, len(shared))
+    like_splits |= sum(bool(ABBREVIATED_SPLIT.fullmatch(name)) for name in level.children) > 1
     like_batches = any(map(is_filler, level.children)) or all(map(is_date, level.children))
-    counted = _numbered(shared) and words(min(shared)) and not naming.names_labels(min(shared))
-    if like_splits or like_batches or not counted:
+    in_series = _numbered(level.children) and len(branching[0].name) > 2  # day1/ and day2/, or patients' numbers
+    counted = _numbered(shared) and words(min(shared)) and not naming.names_labels(min(shared))  # view1/ and view2/
+    if like_splits or like_batches or (not counted and (in_series or len(shared) > len(branching))):
         inner = branching[0].unwrapped()
         raise Unclear(
             f"The classes could be {_listed(level.children)} (--input.class-depth {level.depth + 1}) or the "

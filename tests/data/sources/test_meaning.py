@@ -230,6 +230,9 @@ READ = {
         TEST,
     ),
     "classes with two views": named(NAMES, "{c}/view {half}/{n}.png"),
+    "classes with the same sub-folders": case(
+        {f"{NAMES[i % 3]}/{['with', 'without'][i // 9]}_mask/{i % 9}.png": marked(i) for i in TRAIN}, TRAIN
+    ),
     "classes called as splits, in splits": case(
         pictures("{split}/{c}/{n}.png", TRAIN, TEST, names=["train", "valid", "test"]),
         TRAIN,
@@ -320,11 +323,6 @@ REFUSED = {  # with the flags that then read it
     ),
     "splits of equal size by other names": case(
         pictures("trn/{c}/{n}.png", TRAIN[:2]) | pictures("tst/{c}/{n}.png", TEST[:2]), says="name them train"
-    ),
-    "people with and without masks": case(
-        {f"{NAMES[i % 3]}/{['with', 'without'][i // 9]}_mask/{i % 9}.png": marked(i) for i in TRAIN},
-        says="class-depth 1",
-        class_depth=1,
     ),
     **{
         f"a column {head} that may be a split": case(
