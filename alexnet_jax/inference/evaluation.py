@@ -27,7 +27,7 @@ from alexnet_jax.inference.pictures import batch_for, split_batches
 from alexnet_jax.inference.results import CHOSEN, read_results
 from alexnet_jax.inference.scores import Scores, tally
 from alexnet_jax.store.folder import read_record
-from alexnet_jax.store.seen import Seen, read_seen, run_of, seen_by_name
+from alexnet_jax.store.seen import Seen, is_complete, read_seen, run_of, seen_by_name
 
 type Model = Classifier | str | Path
 
@@ -38,7 +38,9 @@ class Evaluation:
     unknown_classes: dict[str, int]  # the images left out, by the class that the model lacks
     trained_on_left_out: int
     trained_on_scored: int  # only on request
-    training_images_known: bool  # a weights file does not say what it trained on
+    training_images_known: (
+        bool  # a weights file does not say what it trained on, and an array's digest is not its file's
+    )
     chosen_on: str | None  # "val" if some of the images helped to choose the model among its run's checkpoints
 
     def to_json(self) -> dict[str, Any]:
@@ -90,8 +92,8 @@ def evaluate(
     labels = match_labels(names, classes)[images.labels]
     if (labels[wanted] < 0).all():
         raise UserError(
-            f"None of the classes in {data} ({some(list(names))}) is one of the model's ({some(classes)}). "
-            "Labels are matched by name: rename the classes, or use alexnet predict."
+            f"None of the classes in {place or 'the data'} ({some(names)}) is one of the model's "
+            f"({some(classes)}). Labels are matched by name: rename the classes, or use alexnet predict."
         )
     unknown = Counter(names[label] for label in images.labels[wanted & (labels < 0)])
     wanted &= labels >= 0
@@ -102,7 +104,8 @@ def evaluate(
             "Give others, or score them all the same with --include-trained."
         )
     left_out = int((wanted & ~scored).sum())
-    _note_omissions(unknown, left_out, [m.source for m, known in zip(members, seen, strict=True) if not known])
+    unrecorded = [m.source for m, known in zip(members, seen, strict=True) if not is_complete(known, place is None)]
+    _note_omissions(unknown, left_out, unrecorded)
 
     indices = np.flatnonzero(scored)
     size = min(batch_size or batch_for(len(indices)), -(-len(indices) // 16) * 16)
@@ -112,7 +115,7 @@ def evaluate(
         scores = tally(batches, classes, len(images.skipped))
     chosen = any(_was_chosen(m) and among("val", [s])[scored].any() for m, s in zip(members, seen, strict=True))
     return Evaluation(
-        scores, dict(unknown), left_out, int((scored & trained).sum()), all(seen), "val" if chosen else None
+        scores, dict(unknown), left_out, int((scored & trained).sum()), not unrecorded, "val" if chosen else None
     )
 
 
@@ -213,4 +216,4 @@ def _note_omissions(unknown: Counter[str], trained_on: int, unrecorded: list[Any
     if trained_on:
         note(f"Left out {trained_on:,} images that the model trained on. --include-trained scores them too.")
     for source in filter(None, unrecorded):
-        note(f"{source} does not say which images it trained on, so none could be left out for that.")
+        note(f"Not all that {source} or its first weights trained on can be recognised, so some of it may be scored.")

@@ -23,7 +23,8 @@ class StageTiming(NamedTuple):
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    name: str
+    name: str  # of the folder
+    parents: str  # as much of the path before it as tells the runs apart, which is private
     record: Record
     log: list[dict[str, Any]]  # each training row has its "stage"
     results: dict[str, Any]  # empty until the run finishes
@@ -58,14 +59,15 @@ class Run:
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each is named by as few folders of its path as tell the runs apart."""
     paths = [folder.resolve().parts[1:] for folder in folders]
     depth = next(n for n in itertools.count(1) if len({path[-n:] for path in paths}) == len(set(paths)))
     runs = []
     for folder, path in zip(folders, paths, strict=True):
         record = read_record(folder)
         log = _with_stages(read_metrics(folder), record.config)
-        runs.append(Run(folder, "/".join(path[-depth:]), record, log, read_results(folder)))
+        runs.append(
+            Run(folder, path[-1], "".join(f"{part}/" for part in path[-depth:-1]), record, log, read_results(folder))
+        )
     return runs
 
 

@@ -13,7 +13,9 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
 from alexnet_jax.store.folder import CONFIG, MODEL, SEEN, SPLIT, Record, read_record, reading
 
-type Seen = dict[str, np.ndarray]  # by split. "train" includes what the runs that it started from trained on
+# Digests by split. "train" includes what the runs that it started from trained on, and "kinds" says what those
+# digests are of: "files", "pixels" of images in memory, or "unknown" for weights that did not say.
+type Seen = dict[str, np.ndarray]
 
 
 def write_seen(folder: Path, digests: Mapping[str, np.ndarray], inherited_from: str | Path | None = None) -> None:
@@ -22,7 +24,8 @@ def write_seen(folder: Path, digests: Mapping[str, np.ndarray], inherited_from: 
     What the run is already recorded to have trained on is kept.
     """
     seen = {split: np.asarray(values, np.uint64) for split, values in digests.items()}
-    seen = _with_training(seen, _stored(folder), read_seen(inherited_from))
+    seen["kinds"] = np.array(["files" if read_record(folder).config.data else "pixels"])
+    seen = _with_training(seen, _stored(folder) or _inherited(inherited_from))
     with atomic(folder / SEEN) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **seen)
 
@@ -41,8 +44,13 @@ def read_seen(model: str | Path | None, data: str | None = None, _heirs: tuple[P
         with suppress(UserError):
             record = read_record(folder)
             seen = {name: split.digests for name, split in run_data(record, place).splits.items()}
-            return _with_training(seen, read_seen(record.config.init, data, (*_heirs, folder)))
+            return _with_training(seen, _inherited(record.config.init, data, (*_heirs, folder)))
     return {}
+
+
+def is_complete(seen: Seen, in_memory: bool) -> bool:
+    """Whether every training image would be recognised, among images in memory or among files."""
+    return bool(seen) and _kinds(seen) == {"pixels" if in_memory else "files"}
 
 
 def seen_by_name(model: str | Path | None, images: Split) -> Seen:
@@ -93,6 +101,17 @@ def _stored(folder: Path) -> Seen:
         raise UserError(f"{folder / SEEN} is damaged. Remove it, and the run's data is consulted instead.") from error
 
 
-def _with_training(seen: Seen, *earlier: Seen) -> Seen:
-    trained = [known["train"] for known in (seen, *earlier) if "train" in known]
-    return seen | {"train": np.unique(np.concatenate(trained))} if trained else seen
+def _inherited(init: str | Path | None, data: str | None = None, heirs: tuple[Path, ...] = ()) -> Seen:
+    """torchvision's weights have seen ImageNet's training images, and nobody's own."""
+    if init in (None, "torchvision"):
+        return {}
+    return read_seen(init, data, heirs) or {"kinds": np.array(["unknown"])}
+
+
+def _kinds(seen: Seen) -> set[str]:
+    return set(seen.get("kinds", ["files"] if seen else []))  # format 1 had only files
+
+
+def _with_training(seen: Seen, earlier: Seen) -> Seen:
+    trained = np.concatenate([each.get("train", np.empty(0, np.uint64)) for each in (seen, earlier)])
+    return seen | {"train": np.unique(trained), "kinds": np.array(sorted(_kinds(seen) | _kinds(earlier)))}

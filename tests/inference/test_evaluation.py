@@ -12,7 +12,7 @@ from alexnet_jax.inference.classifier import Classifier, load
 from alexnet_jax.inference.evaluation import evaluate
 from alexnet_jax.store.folder import RESULTS, SPLIT, write_json
 from alexnet_jax.store.models import read_model
-from alexnet_jax.store.seen import SEEN, read_seen, write_seen
+from alexnet_jax.store.seen import SEEN, is_complete, read_seen, write_seen
 from alexnet_jax.weights.files import write_native
 from tests.report.folders import SIDE, write_images, write_run
 from tests.tiny import write_colours
@@ -51,7 +51,15 @@ def test_every_image_counts_once_and_as_predict_has_it(model, hard, batch_size, 
 def test_images_in_memory_score_as_their_files_do(model, hard):
     files = sorted(hard.rglob("*.png"))
     arrays = np.stack([Image.open(path) for path in files]), [model.classes.index(path.parent.name) for path in files]
-    assert evaluate(model, arrays) == evaluate(model, hard)
+    in_memory, on_disk = evaluate(model, arrays), evaluate(model, hard)
+    assert in_memory.scores == on_disk.scores
+    assert on_disk.training_images_known and not in_memory.training_images_known  # it trained on files
+
+
+def test_an_heir_knows_no_more_than_the_weights_that_it_started_from(flat, tmp_path):
+    for name, init, known in [("a", "torchvision", True), ("b", "export.pth", False), ("c", tmp_path / "b", False)]:
+        run_on(flat, tmp_path / name, inherited_from=init)
+        assert is_complete(read_seen(tmp_path / name), in_memory=False) == known
 
 
 def test_labels_are_matched_by_name(model, photos, tmp_path, capsys):

@@ -18,7 +18,7 @@ from alexnet_jax.data.memory import in_memory_split
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.checking import check
 from alexnet_jax.inference.classifier import load
-from alexnet_jax.inference.scores import Scores
+from alexnet_jax.inference.scores import Scores, tally
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.report import probe
 from alexnet_jax.report.curves import draw
@@ -163,7 +163,11 @@ def test_many_classes_give_pairs_from_the_results_and_neighbours_from_few_classe
     monkeypatch.setattr(probe, "MOST_IMAGES", 128)
     data = write_images(tmp_path / "data", [f"c{i:02}" for i in range(25)], train=8, val=4)
     counted = [[0, 0, 90], [0, 7, 10], [3, 3, 20], [3, 1, 30]]
-    scores = {"val": vars(Scores(0.25, 0.75, 150, 1.0, 0.5, {}, counted, 0, 25))}
+    scores = {
+        "val": vars(
+            Scores(0.25, 0.75, 150, 1.0, 0.5, {"c00": 0.9, "c03": 0.4}, counted, 0, 25, {"c00": 100, "c03": 50})
+        )
+    }
     page = report(write_run(tmp_path / "run", data, scores=scores))
     assert table(section(page, "confusions")) == [["c03", "c01", "30", "60.0%"], ["c00", "c07", "10", "10.0%"]]
     assert "c00 90% of 100 c01 not scored" in text(section(page, "confusions"))
@@ -227,8 +231,8 @@ def test_several_runs_are_compared(tmp_path):
     second = write_run(tmp_path / "tanh" / "0", "synthetic", activation="tanh", top1s=(0.125,))
     curves = section(report(first, second), "curves")
     assert [(row[0], row[3], row[5], row[7]) for row in table(curves)] == [
-        ("relu/0", "50.0%", "150", "model.activation relu"),
-        ("tanh/0", "12.5%", "150", "model.activation tanh"),
+        ("relu/ 0", "50.0%", "150", "model.activation relu"),
+        ("tanh/ 0", "12.5%", "150", "model.activation tanh"),
     ]
     second_colour = re.findall('class="line" style="color: (.*?)"', curves)[1]
     assert all(f"stroke: {second_colour}" in svg for svg in curves.split("<svg")[1:])
@@ -238,7 +242,7 @@ def test_several_runs_are_compared(tmp_path):
 def test_the_page_is_safe_to_send_and_its_photos_lie_beside_it(alexnet, tmp_path, data, page):
     places = {"out": str(tmp_path), "pack_dir": "secret-packs", "init": "secret.pth", "name": "/home/secret"}
     run = write_run(tmp_path / "run", data, config=places)
-    other = write_run(tmp_path / "secret" / "deep" / "run", "synthetic")
+    other = write_run(tmp_path / "secret" / "run", "synthetic")
     (run / "private").mkdir(0o700)
     for name in ("0123456789abcdef.png", "mine.png"):
         (run / "private" / name).touch()
@@ -289,7 +293,7 @@ def test_speeds_and_curves_are_each_stages_own(tmp_path, logged):
 
 
 def test_a_score_that_chose_the_model_says_so_and_no_class_vanishes(tmp_path, data):
-    scores = vars(Scores(0.75, 1.0, 4, 1.0, 0.5, {}, [[0, 0, 3], [2, 0, 1]], 0, 3))
+    scores = vars(tally([(np.log([[0.8, 0.1, 0.1]] * 4), np.array([0, 0, 0, 2]))], CLASSES))
     results = {"step": 20, "scores": {"val": scores, "test": scores}, "chosen_on": "val"}
     write_json(write_run(tmp_path, data) / RESULTS, results)
     page = report(tmp_path)
