@@ -9,6 +9,7 @@ from alexnet_jax.inference.scores import Scores
 
 CROSS_VALIDATION = "cross-validation"
 Z = 1.96  # standard errors each way, for 95%
+FOLD_SHORTFALL = 0.05  # how far cross-validation falls below new images' score, as measured in docs/transfer.md
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def mean_over_classes(candidates: Mapping[str, Scores]) -> MeanOverClasses | Non
     """From the scores that cover the most classes, and of those the most precise.
 
     The interval is Wilson's, which keeps a width where a few images are all right or all wrong.
+    Cross-validation trains on fewer images than the run does, so its interval reaches higher.
     """
     if not candidates:
         return None
@@ -49,4 +51,5 @@ def mean_over_classes(candidates: Mapping[str, Scores]) -> MeanOverClasses | Non
     mean, count = candidates[source].mean_class_recall, effective_count(candidates[source])
     middle = (count * mean + Z**2 / 2) / (count + Z**2)
     reach = Z * math.sqrt(count * mean * (1 - mean) + Z**2 / 4) / (count + Z**2)
-    return MeanOverClasses(mean, max(middle - reach, 0.0), min(middle + reach, 1.0), source)
+    high = middle + reach + FOLD_SHORTFALL * (source == CROSS_VALIDATION)
+    return MeanOverClasses(mean, max(middle - reach, 0.0), min(high, 1.0), source)

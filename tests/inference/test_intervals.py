@@ -34,6 +34,11 @@ def test_it_covers_the_true_mean_about_95_times_in_100(counts, recalls):
     assert 0.92 < np.mean([each.low <= np.mean(recalls) <= each.high for each in found]) < 0.995
 
 
+def test_cross_validation_reaches_five_points_higher_and_no_lower():
+    val, folds = (mean_over_classes({name: scores((5, 2), (9, 4))}) for name in ("val", "cross-validation"))
+    assert (folds.mean, folds.low, folds.high) == pytest.approx((val.mean, val.low, val.high + 0.05))
+
+
 def test_it_rests_on_the_scores_that_have_most_classes_and_then_most_precision():
     lacking, few, more = scores((90, 90, 0), (99, 99, 0)), scores((90, 90, 1), (99, 99, 1)), scores((4,) * 3, (5,) * 3)
     assert mean_over_classes({"lacking": lacking, "few": few}).source == "few"
