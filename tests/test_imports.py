@@ -3,7 +3,7 @@ import sys
 
 SCRIPT = """
 import logging, os, pkgutil, signal, sys, warnings
-import cv2, flax.linen, grain, jax, matplotlib, onnx, optax, orbax.checkpoint, pi_heif, scipy.io
+import cv2, flax.linen, grain, jax, matplotlib, onnx, optax, orbax.checkpoint, pi_heif, scipy.io, scipy.special
 from PIL import Image, PngImagePlugin
 
 def state():

@@ -54,7 +54,7 @@ def release(pack: Path | str, run: Path | str) -> None:
     """The run has finished, and needs neither this pack nor any other that it held."""
     run = Path(run).resolve()
     name, packs = _held(run)
-    if not name:
+    if not (name and packs):
         return
     for folder in map(Path, {str(pack), *packs}):
         for marker in (folder / RUNS).glob(f"{name}-*"):

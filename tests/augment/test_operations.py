@@ -12,6 +12,8 @@ from alexnet_jax.augment import operations
 from alexnet_jax.augment.policies import POLICIES, auto_augment
 
 LEVELS = np.arange(-9, 10) / 9
+# At the policies' own levels a tenth of a blend's values are whole numbers, which rounding may cut either way.
+OFF_TIES = 0.98765
 
 
 def affine(image, *matrix):
@@ -44,10 +46,10 @@ def pictures():
     return np.stack([noise, dim, 0 * noise]).astype(np.uint8)
 
 
-def at_every_level(name):
+def at_every_level(name, levels=LEVELS):
     """(picture, level, H, W, 3)."""
     over_levels = jax.vmap(getattr(operations, name), (None, 0))
-    return np.asarray(jax.jit(jax.vmap(over_levels, (0, None)))(pictures(), LEVELS))
+    return np.asarray(jax.jit(jax.vmap(over_levels, (0, None)))(pictures(), levels))
 
 
 def assert_same(name, ours, theirs):
@@ -63,8 +65,9 @@ def assert_same(name, ours, theirs):
 
 @pytest.mark.parametrize("name", PILLOW)
 def test_an_operation_is_pillows(name):
-    expected = [[PILLOW[name](Image.fromarray(picture), level) for level in LEVELS] for picture in pictures()]
-    assert_same(name, at_every_level(name), np.array(expected))
+    levels = LEVELS * OFF_TIES
+    expected = [[PILLOW[name](Image.fromarray(picture), level) for level in levels] for picture in pictures()]
+    assert_same(name, at_every_level(name, levels), np.array(expected))
 
 
 def test_a_policy_applies_its_steps_in_order_with_their_chances_and_either_sign():
@@ -80,11 +83,12 @@ def test_a_policy_applies_its_steps_in_order_with_their_chances_and_either_sign(
 
 def test_the_accelerators_path_gives_the_cpus_images(monkeypatch):
     images, keys = np.tile(pictures()[:2], (20, 1, 1, 1)), jax.random.split(jax.random.key(1), 40)
-    one_at_a_time = jax.jit(lambda: auto_augment(images, keys, POLICIES["cifar"]))()
+    policy = tuple(tuple((op, chance, OFF_TIES * level) for op, chance, level in steps) for steps in POLICIES["cifar"])
+    one_at_a_time = jax.jit(lambda: auto_augment(images, keys, policy))()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
     batched = jax.shard_map(
-        lambda *batch: auto_augment(*batch, POLICIES["cifar"]),
+        lambda *batch: auto_augment(*batch, policy),
         mesh=mesh,
         in_specs=jax.P("data"),
         out_specs=jax.P("data"),

@@ -40,6 +40,7 @@ OTHERS = {
     **{"schedule.factor": [0.5], "schedule.patience": [0], "schedule.max_cuts": [1], "mesh.round_rate": [0.1]},
     **{"mesh.update_every_round": [True], "stages.0.share": [2], "stages.0.first_layer": ["conv2", "head"]},
     **{"stages.0.rate": [0.5, 2], "stages.0.optimizer": [Optimizer("adam")], "stages.0.cached_views": [2]},
+    **{"stages.0.crop": ["center", "resized"], "class_shares": ["equal"]},
     **{"stages.0.schedule": [Schedule("constant")], "stages.0.image_size": [6], "stages.0.carry_on": [True]},
 }
 ON_TWO_DEVICES = {"mesh.wire": ["bfloat16"]}
@@ -57,6 +58,7 @@ def outcome(config, out):
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     write_colours(data := tmp_path_factory.mktemp("colours"), 10)
+    write_colours(data, 4, colours={"white": 250})  # so that the classes are unequal
     return replace(BASE, data=str(data)), {}
 
 

@@ -202,7 +202,7 @@ def test_a_file_without_a_checksum_opens_unless_a_weight_is_not_finite(path, nar
         ("layout", "native", "torchvision", "no tensor like"),
         ("classes", '"n01440764", ', "", "metadata is damaged"),
         ("network", '"image_size": 32', '"image_size": 1000000', "metadata is damaged"),
-        ("network", '"units": 16', '"units": 1000000000000', "has shape"),
+        ("network", '"units": 16', '"units": 1000000000', "has shape"),
         ("preprocessing", '"resize": 36', '"resize": 1000000', "metadata is damaged"),
         ("preprocessing", "0.5", "0", "metadata is damaged"),
     ],
