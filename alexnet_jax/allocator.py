@@ -107,6 +107,12 @@ def scratch_kept(scratch: int = 0, state: int = 0) -> Iterator[Callable[[], None
         libc.malloc_trim(0)
 
 
+def give_back() -> None:
+    """Returns the pages of whatever is free, the scratch block among them, to the kernel."""
+    if _TUNED.get():
+        _libc().malloc_trim(0)
+
+
 @cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None)

@@ -68,7 +68,7 @@ def host(out: Path, steps: int = 20_000) -> None:
             spent["besides"] -= time.thread_time()
             return result
 
-        spent["besides"] = -time.thread_time()
+        spent["besides"] -= time.thread_time()
         request = usual(self, stage, timed, *rest)
         spent["besides"] += time.thread_time()
         return request
@@ -77,33 +77,35 @@ def host(out: Path, steps: int = 20_000) -> None:
     model, data = AlexNet([Conv(1, 1)], image_size=4), (images, np.arange(1000) % 2)
     for ahead, words in [(False, "as on a CPU"), (True, "running ahead, as on a GPU")]:
         with patch.object(loop.Loop, "advance", advance), patch.object(loop, "runs_ahead", lambda ahead=ahead: ahead):
+            spent["besides"] = 0
             options = {"steps": steps + 1, "stop_at": steps, "batch_size": 8, "input": Input(resize=6, place="device")}
             fit(model, optax.sgd(0.01), data, out=out / words, **options)
         print(f"The host, {words}: {spent['besides'] / steps * 1e6:.0f} µs a step besides dispatching (limit 100)")
 
 
 def waiting(out: Path) -> None:
-    """`input_wait` beside the share of speed that a source which sleeps has cost."""
-    images, delay = np.random.default_rng(0).integers(0, 256, (64, 32, 32, 3), np.uint8), [0.0]
+    """`input_wait` beside the share of speed that a sleeping source has cost, in a run where it sleeps now and then."""
+    images, delay, full = np.random.default_rng(0).integers(0, 256, (64, 32, 32, 3), np.uint8), [0.0], []
+    slowness = [0, 0, 1.5, 1.5, 0, 0, 3, 3, 0, 0]  # in steps' times, for each row. Every second row is a transition
 
     def element(i: int) -> dict[str, Any]:
-        time.sleep(delay[0])
+        if i == 0:  # once in each batch
+            time.sleep(delay[0])
         return {"image": images[i], "label": i % 2}
 
-    def last_row(name: str) -> dict[str, Any]:
-        model, data = AlexNet("small", filters=(32, 64, 96, 96, 64), units=384), grain.MapDataset.range(64).map(element)
-        options = {"steps": 41, "stop_at": 40, "batch_size": 64, "log_every": 20, "workers": 0}
-        return read_metrics(fit(model, optax.sgd(0.01), data, out=out / name, **options))[-1]
+    def switch(row: dict[str, Any]) -> None:
+        delay[0] = slowness[row["step"] // 20 % len(slowness)] * 64 / (full or [row["images_per_second"]])[0]
 
-    for ahead in (False, True):
+    model, data = AlexNet("small", filters=(32, 64, 96, 96, 64), units=384), grain.MapDataset.range(64).map(element)
+    options = {"steps": 201, "stop_at": 200, "batch_size": 64, "log_every": 20, "workers": 0, "callbacks": [switch]}
+    for ahead, words in [(False, "as on a CPU"), (True, "running ahead")]:
         with patch.object(loop, "runs_ahead", lambda ahead=ahead: ahead):
-            delay[0] = 0
-            full = last_row(f"full {ahead}")["images_per_second"]
-            for slowness in (1.5, 3):
-                delay[0] = slowness / full
-                row = last_row(f"{slowness} {ahead}")
-                lost = 1 - row["images_per_second"] / full
-                print(f"Running ahead: {ahead}. Speed lost: {lost:.0%}. input_wait: {row['input_wait']:.0%} (within 5)")
+            rows = read_metrics(fit(model, optax.sgd(0.01), data, out=out / words, **options))[1::2]
+        # Of the first run only: a CPU that runs ahead pays for a second block of scratch, unless it is starved.
+        full = full or [statistics.mean(row["images_per_second"] for row in rows[::2])]
+        for row in rows[1::2]:
+            lost = 1 - row["images_per_second"] / full[0]
+            print(f"Speed lost, {words}: {lost:.0%}. input_wait: {row['input_wait']:.0%} (limit: 5 points apart)")
 
 
 def evaluation(out: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from alexnet_jax.allocator import scratch_kept
+from alexnet_jax.allocator import give_back, scratch_kept
 from alexnet_jax.console import note
 from alexnet_jax.errors import UserError
 from alexnet_jax.feed.training import Feed
@@ -113,7 +113,7 @@ class Loop:
         usual = epoch * math.ceil(max(EVALUATION_STEPS, EVALUATION_RATIO * scored / job.batch) / epoch)
         evaluation = following(job.config.eval_every or usual)
         # Steps on cached features are tiny. And an epoch's steps are rounded, so one may end just short of the run.
-        if not job.config.eval_every and (stage.step.cached or end - evaluation <= usual // 10):
+        if not job.config.eval_every and (stage.step.cached or not scored or end - evaluation <= usual // 10):
             evaluation = end
         plateau = following(epoch, stage.span.start) if stage.watches_plateaus else end + 1
         return plateau, min(evaluation, plateau, end), min(following(job.config.checkpoint_every or end), end)
@@ -219,7 +219,12 @@ class Loop:
             self.save()
 
     def save(self) -> None:
+        """An accelerator trains on while it is written. On a CPU its copies would come on top of a step's scratch."""
+        give_back()
         self.progress.save(self.monitor.log)
+        if not runs_ahead():
+            self.progress.checkpoints.wait()
+            give_back()
         self.save_at = time.monotonic() + CHECKPOINT_SECONDS
 
     def score(self, weights: Weights, step: int, split: str) -> Scores:
