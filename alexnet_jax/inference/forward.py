@@ -19,18 +19,18 @@ from alexnet_jax.ops.backend import compiler_options, paced
 from alexnet_jax.parallel.sharded import Sharded
 
 
-class Crop(NamedTuple):
+class CropPlace(NamedTuple):
     top: int
     left: int
     mirrored: bool = False
 
 
-def crops(side: int, size: int, ten: bool = False) -> list[Crop]:
+def crops(side: int, size: int, ten: bool = False) -> list[CropPlace]:
     """The centre of a square view; with `ten`, its corners and all their mirror images too."""
     middle, end = centre(side, size), side - size
     corners = [(0, 0), (0, end), (end, 0), (end, end)] if ten and end else []
     mirrors = (False, True) if ten else (False,)
-    return [Crop(top, left, mirrored) for top, left in [(middle, middle), *corners] for mirrored in mirrors]
+    return [CropPlace(top, left, mirrored) for top, left in [(middle, middle), *corners] for mirrored in mirrors]
 
 
 def central(view: np.ndarray, size: int) -> np.ndarray:
@@ -70,7 +70,7 @@ class Forward:
         """
         return paced(self._layers(weights, views, names=names, summary=summary))
 
-    def inputs(self, views: jax.Array, crop: Crop | None = None) -> jax.Array:
+    def inputs(self, views: jax.Array, crop: CropPlace | None = None) -> jax.Array:
         """What the network reads. The crop's place is an argument, so that all ten share a program."""
         size = self.network.image_size
         top, left, mirrored = crop or crops(views.shape[1], size)[0]
@@ -78,7 +78,7 @@ class Forward:
         pixels = jnp.where(mirrored, pixels[:, :, ::-1], pixels)
         return normalise(pixels, self.preprocessing).astype(self.precision)
 
-    def _log_probabilities(self, weights: Weights, views: jax.Array, crop: Crop) -> jax.Array:
+    def _log_probabilities(self, weights: Weights, views: jax.Array, crop: CropPlace) -> jax.Array:
         return log_probabilities(self.sharded.apply(weights, self.inputs(views, crop))[0], self.network)
 
     def _outputs(
