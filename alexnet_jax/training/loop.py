@@ -1,5 +1,6 @@
 """The host loop: steps, and between them evaluations and checkpoints. Every process runs the same one."""
 
+import itertools
 import math
 import time
 from collections import deque
@@ -21,7 +22,7 @@ from alexnet_jax.model.trained import Weights
 from alexnet_jax.ops.backend import runs_ahead
 from alexnet_jax.training.folds import cross_validate, needs_folds
 from alexnet_jax.training.health import Window
-from alexnet_jax.training.inputs import Batches, everywhere, open_feed, stage_inputs
+from alexnet_jax.training.inputs import everywhere, open_feed, stage_inputs
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.monitor import Monitor
 from alexnet_jax.training.progress import Progress
@@ -77,7 +78,7 @@ class Loop:
         program = compiling(stage.step.trace(inputs.cut, inputs.shapes))  # while the data loads
         if min(self.due(stage, progress.step)[:2]) <= end:
             self.validator.compile(progress.state.weights)
-        batches = stack.enter_context(closing(inputs.start(progress.step)))
+        batches: Iterator[Future[Any]] = stack.enter_context(closing(inputs.start(progress.step)))
         if not stage.step.cached:
             self.validator.promised_bytes = 0  # the training images have taken theirs
         step = self.stops.result(program)
@@ -86,7 +87,8 @@ class Loop:
         if progress.step == 0 and inputs.features and self.job.data and needs_folds(self.job.data):
             scores = cross_validate(self.job, stage, step, progress.state, inputs.features(), self.stops)
             progress.cross_validation = asdict(scores) if scores else None
-        sizes = step.memory_analysis()
+        self.idle_seconds(first := next(batches))  # starting the input is not waiting for it
+        batches, sizes = itertools.chain([first], batches), step.memory_analysis()
         self.between_dispatches = stack.enter_context(
             scratch_kept(sizes.temp_size_in_bytes, sizes.output_size_in_bytes)
         )
@@ -118,7 +120,7 @@ class Loop:
         plateau = following(epoch, stage.span.start) if stage.watches_plateaus else end + 1
         return plateau, min(evaluation, plateau, end), min(following(job.config.checkpoint_every or end), end)
 
-    def advance(self, stage: PlannedStage, step: Compiled, batches: Batches, until: int) -> int:
+    def advance(self, stage: PlannedStage, step: Compiled, batches: Iterator[Future[Any]], until: int) -> int:
         """Steps up to `until`, or until a process asks for something else, which is returned.
 
         The host only dispatches. It looks at a tally now and then, and on an accelerator one look late.

@@ -135,7 +135,8 @@ assert choose_place("auto", split, on(6), stripes=8, reserved_bytes=index * 10**
 for place, sharding in (("host", on(6)), ("device", on(3, 2, jax.P("data")))):
     feed = feed_of(split, sharding, place=place)
     feed.load(lambda: process_allgather(np.int32(0)))  # hangs unless both call it equally often
-    batch = compiled_cut(feed, crop)(next(feed.batches(crop, 30)).result(), np.int32(30))
+    batches = feed.batches(crop, 30)  # kept, since its reader ends with it
+    batch = compiled_cut(feed, crop)(next(batches).result(), np.int32(30))
     seen[place] = process_allgather(batch["image"], tiled=True)
     feed.close()
 views = Views(split, on(6), batch=798, place="host", workers=0)  # the second process ends with padding alone
