@@ -2,7 +2,7 @@
 
 XLA allocates a step's scratch, about 1 GB, as one block and then frees it. glibc hands such a block back to
 the kernel, and faulting it in again can take as long as the step. Merely forbidding that doubles the memory:
-small allocations settle at the block's edge, and the next one no longer fits where the last one was.
+small allocations land in the freed block, so the next step's block no longer fits there and the heap grows.
 """
 
 import ctypes
@@ -18,12 +18,12 @@ from functools import cache
 
 from alexnet_jax.gpus import usable_gpus
 
-# Huge pages; one heap, as only the first can grow past 64 MB; and no caches, which would pin the block's edges.
+# Huge pages; one arena, since only the main one can grow past 64 MB; and no free lists, whose chunks never merge.
 TUNABLES = ":".join(f"glibc.malloc.{setting}" for setting in ("hugetlb=1", "arena_max=1", "tcache_count=0", "mxfast=0"))
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -3, -4, -8
-USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}  # where glibc's own adjusting ends up
-ROOM = 2**27  # bytes for small allocations, away from the block
-PATIENCE = 0.2  # seconds
+USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}  # glibc's long-run values
+GAP = 2**27  # bytes of heap that are set aside for small allocations
+TIMEOUT = 0.2  # seconds to wait for XLA to free the block
 
 _TUNED = ContextVar("tuned", default=TUNABLES in os.environ.get("GLIBC_TUNABLES", ""))
 
@@ -69,45 +69,46 @@ def scratch_kept(scratch: int = 0, state: int = 0) -> Iterator[Callable[[], None
     libc = _libc()
     libc.mallopt(M_MMAP_MAX, 0)
     libc.mallopt(M_TRIM_THRESHOLD, -1)
-    # Free rooms, kept apart by allocated walls. Each is too small for the block, so the block goes beyond them, and
-    # everything smaller, such as a checkpoint's copies of the state, goes inside. Untouched, they cost no memory.
-    size = max(ROOM, scratch * 2 // 3)
-    rooms, walls = zip(*((libc.malloc(size), libc.malloc(ROOM)) for _ in range(1 + 3 * state // size)), strict=True)
-    for room in rooms:
-        libc.free(room)
+    # Leave free gaps in the heap, with allocated spacers so that they cannot merge. malloc takes the smallest free
+    # chunk that fits, so smaller allocations, such as a checkpoint's copies of the state, go into the gaps. The block
+    # is too large for them and keeps its place above. Pages that are never written cost no memory.
+    size = max(GAP, scratch * 2 // 3)
+    gaps, spacers = zip(*((libc.malloc(size), libc.malloc(GAP)) for _ in range(1 + 3 * state // size)), strict=True)
+    for gap in gaps:
+        libc.free(gap)
 
-    def place() -> int:
-        """Where the next block would lie."""
+    def next_address() -> int:
+        """Where malloc would put a block now."""
         libc.free(address := libc.malloc(scratch))
         return address or 0
 
-    def settle_at(address: int) -> int:
+    def use_huge_pages(address: int) -> int:
         libc.madvise(address - address % mmap.PAGESIZE, scratch, mmap.MADV_HUGEPAGE)
         return address
 
-    home = settle_at(place())
+    usual_address = use_huge_pages(next_address())
 
     def wait_for_block() -> None:
-        """XLA frees it just after the step's results are ready. A step that starts sooner would get a second one."""
-        nonlocal home
-        deadline = time.monotonic() + PATIENCE
-        while (address := place()) >= home + scratch:
-            if time.monotonic() > deadline:  # something else has settled there
-                home = settle_at(address)
+        """XLA frees the block just after a step's results are ready. A step begun sooner would need a second one."""
+        nonlocal usual_address
+        deadline = time.monotonic() + TIMEOUT
+        while (address := next_address()) >= usual_address + scratch:
+            if time.monotonic() > deadline:  # another allocation has taken its place
+                usual_address = use_huge_pages(address)
                 libc.malloc_trim(0)
             time.sleep(0.0005)
 
     try:
-        yield wait_for_block if scratch > ROOM else lambda: None
+        yield wait_for_block if scratch > GAP else lambda: None
     finally:
-        for wall in walls:
-            libc.free(wall)
+        for spacer in spacers:
+            libc.free(spacer)
         for setting, value in USUAL.items():
             libc.mallopt(setting, value)
         libc.malloc_trim(0)
 
 
-def give_back() -> None:
+def release_free_memory() -> None:
     """Returns the pages of whatever is free, the scratch block among them, to the kernel."""
     if _TUNED.get():
         _libc().malloc_trim(0)

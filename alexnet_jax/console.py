@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 
 from rich.console import Console
 
-hurry = threading.Event()  # set while a run is stopping
+stopping = threading.Event()
 
 
 class _Stderr:
@@ -20,7 +20,7 @@ class _Stderr:
 
     @property
     def stream(self) -> Any:
-        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # a bar stands in for it while it is shown
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # rich replaces sys.stderr during a bar
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
@@ -37,10 +37,10 @@ class _Stderr:
                     os.dup2(nowhere.fileno(), self.stream.fileno())
 
     def _has_room(self) -> bool:
-        """Waits for a stalled terminal or a full pipe, but not once there is a hurry."""
+        """Waits for a stalled terminal or a full pipe, but not once the run is stopping."""
         with suppress(io.UnsupportedOperation, ValueError, TypeError):  # a notebook's stream is no file
             while not select.select([], [self.stream], [], 0.1)[1]:
-                if hurry.is_set():
+                if stopping.is_set():
                     return False
         return True
 
@@ -69,7 +69,7 @@ def output(*lines: str) -> None:
 
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0, *, time_left: bool = True) -> Iterator[Callable[..., None]]:
-    """A bar on a terminal, and nothing elsewhere. Yields `advance(count, status="")`, which only takes note.
+    """A bar on a terminal, and nothing elsewhere. Yields `advance(count, status="")`, which never draws or blocks.
 
     The time left is estimated from the recent pace. A caller that knows better puts its own in the status.
     """

@@ -1,4 +1,4 @@
-"""The one exception that is the user's to fix."""
+"""The exceptions that are the user's to fix."""
 
 import traceback
 from collections.abc import Iterator
@@ -7,6 +7,10 @@ from contextlib import contextmanager
 
 class UserError(Exception):
     """One line that names the cause and the fix. The command line prints it without a traceback."""
+
+
+class Diverged(UserError):
+    """The loss or the weights have left all bounds. For a study, that is a result."""
 
 
 @contextmanager

@@ -22,8 +22,8 @@ def cache_folder() -> Path:
     folder = Path(chosen or platformdirs.user_cache_dir("alexnet-jax")).expanduser().absolute()
     with suppress(OSError):  # read-only, or someone else's
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    # A chosen folder may be /scratch itself, so there only our own parts are closed to others, and
-    # not one that holds folders of the user's.
+    # ALEXNET_CACHE may be a shared folder such as /scratch. Then only our sub-folders are made private, and only
+    # if they hold none of the user's own folders.
     for path in [*([] if chosen else [folder]), *(folder / part for part in CACHE_PARTS)]:
         with suppress(OSError):
             path.mkdir(0o700, exist_ok=True)
@@ -50,7 +50,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def remove_partial(path: Path) -> None:
-    """What a killed writer of `path` left. Only for whoever alone may write it."""
+    """Removes what a killed `atomic(path)` left. The caller must be the only writer of `path`."""
     for scratch in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         scratch.unlink()
 

@@ -52,11 +52,11 @@ def peer(model: str, data: Path) -> dict[str, list[str]]:
     from sklearn.model_selection import cross_val_predict
 
     from alexnet_jax.inference.pictures import list_pictures, picture_batches
-    from alexnet_jax.inference.suspects import Describer
+    from alexnet_jax.inference.suspects import FeatureExtractor
     from alexnet_jax.store.models import read_model
 
     files, trained = list_pictures(data), read_model(model)
-    features = np.concatenate(list(Describer(trained)(picture_batches(files, trained.preprocessing))))
+    features = np.concatenate(list(FeatureExtractor(trained)(picture_batches(files, trained.preprocessing))))
     features -= features.mean(0)
     values, vectors = np.linalg.eigh(features @ features.T)
     features = vectors * np.sqrt(values.clip(0))  # only rotated, into as many columns as images

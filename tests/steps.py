@@ -17,7 +17,7 @@ from alexnet_jax.ops.kernels import GPU
 from alexnet_jax.parallel.checking import random_weights
 from alexnet_jax.parallel.layouts import make_layout
 from alexnet_jax.parallel.sharded import Sharded, make_mesh
-from alexnet_jax.training.optimizers import make_rule
+from alexnet_jax.training.optimizers import optimizer_factory
 from alexnet_jax.training.step import RATES, Controls, Step
 
 PREPROCESSING = Preprocessing(67, 67, (0.5, 0.5, 0.5), (0.25, 0.25, 0.25))
@@ -48,7 +48,7 @@ def make_step(network, layout="replicated", data=1, model=1, wire=None, kernels=
     return Step(
         Sharded(network, placement, mesh, kernels),
         PREPROCESSING,
-        make_rule(optimizer or Optimizer(), network),
+        optimizer_factory(optimizer or Optimizer(), network),
         **options,
     )
 

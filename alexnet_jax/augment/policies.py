@@ -22,8 +22,8 @@ from alexnet_jax.augment.operations import (
     translate_y,
 )
 
-type Step = tuple[Callable[[jax.Array, jax.Array], jax.Array], float, int]  # operation, chance, magnitude to 9
-type Policy = tuple[tuple[Step, Step], ...]
+type Choice = tuple[Callable[[jax.Array, jax.Array], jax.Array], float, int]  # operation, chance, magnitude to 9
+type Policy = tuple[tuple[Choice, Choice], ...]
 
 POLICIES: dict[str, Policy] = {
     "imagenet": (
@@ -90,10 +90,10 @@ def auto_augment(images: jax.Array, keys: jax.Array, policy: Policy) -> jax.Arra
 
     def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Two indices into `operations`, past its end to do nothing, and two levels."""
-        pick, luck, sign = jnp.split(jax.random.uniform(key, (5,)), (1, 3))
-        index, chance, magnitude = jnp.array(table)[(pick[0] * len(policy)).astype(int)].T
+        pick, uniform, sign = jnp.split(jax.random.uniform(key, (5,)), (1, 3))
+        index, probability, magnitude = jnp.array(table)[(pick[0] * len(policy)).astype(int)].T
         level = jnp.where(sign < 0.5, -magnitude, magnitude) / 9
-        return jnp.where(luck < chance, index.astype(int), len(operations)), level
+        return jnp.where(uniform < probability, index.astype(int), len(operations)), level
 
     def apply(image: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         index, level = step

@@ -100,7 +100,7 @@ def _idle_parts(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _defaults(config: Config) -> dict[str, Any]:
-    """For every name that `config` might have."""
+    """The default of every field that `config` might have, by dotted name."""
     count = len(config.stages)
     bare, full = (Config(stages=(stage,) * count) for stage in (Stage(), Stage(1, "conv1", 1, Optimizer(), Schedule())))
     return flatten(full) | flatten(bare) | {"schedule": Schedule()}

@@ -58,7 +58,7 @@ class Model:
     kernels: tuple[Count, ...] | None = None
     """The side of each convolution's filters."""
     average_to: Count | None = None
-    """Average the last map down to this side. 1 is global average pooling."""
+    """Average the last feature map down to this side. 1 is global average pooling."""
     units: Count | None = None
     """Width of the hidden dense layers."""
     head: Literal["variant", "bottleneck", "linear", "auto"] = "variant"
@@ -78,7 +78,7 @@ class Input:
     encoding: Literal["auto", "jpeg", "raw"] = "auto"
     """How training images are packed. auto: JPEG unless they are small."""
     normalize: Literal["data", "imagenet", "mean"] = "data"
-    """data: its own mean and deviation. imagenet: torchvision's. mean: 0-255 values less the mean, as in 2012."""
+    """data: its own mean and standard deviation. imagenet: torchvision's. mean: 0-255 less the mean, as in 2012."""
     val_fraction: Share | None = None
     """Held out for validation if the data has no such split. None: a tenth, unless it has a test split."""
     test_fraction: Share = 0.0
@@ -110,7 +110,7 @@ class Augment:
     cutout: Whole = 0
     """Side of a square that is painted grey, in pixels."""
     pca_noise: Amount = 0.0
-    """Deviation of the paper's colour noise (0.1 there)."""
+    """Standard deviation of the paper's colour noise (0.1 there)."""
     policy: Literal["none", "imagenet", "cifar"] = "none"
     """AutoAugment."""
 
@@ -118,7 +118,7 @@ class Augment:
 @dataclass(frozen=True)
 class Optimizer:
     name: Literal["sgd", "nesterov", "paper", "lars", "adam", "adamw", "muon"] = "sgd"
-    """paper: SGD with the rate inside the momentum. muon: Muon for convolutions, Nesterov for the rest."""
+    """paper: SGD with the learning rate inside the momentum. muon: Muon for convolutions, Nesterov for the rest."""
     momentum: Share = 0.9
     weight_decay: Amount = 5e-4
     decay_biases: bool = False
@@ -143,7 +143,7 @@ class Schedule:
     patience: Whole = 2
     """plateau: epochs without a better validation loss that are let pass, as in PyTorch."""
     max_cuts: Whole | None = None
-    """plateau: how many times at most."""
+    """plateau: the most cuts to make. None: no limit."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ class Mesh:
     round_rate: Positive | None = None
     """The dense layers' learning rate in that case. None: the run's, scaled to the round's batch."""
     devices: Count | None = None
-    """Insist on this many devices."""
+    """Refuse to run unless there are this many devices."""
     cpu_devices: Count = 1
     """Devices to simulate when there is no accelerator."""
 
@@ -206,7 +206,7 @@ class Config:
     """Global. None: the reference batch, shrunk to fit a smaller data set."""
     reference_batch: Count = 128
     learning_rate: Positive = 0.01
-    """At the reference batch. Other batches scale it: linearly, or by the root for Adam and Muon."""
+    """At the reference batch. Other batches scale it: linearly, or by the square root for Adam and Muon."""
     accumulate: Count = 1
     """Micro-batches in each step, to save memory."""
     label_smoothing: Share = 0.0

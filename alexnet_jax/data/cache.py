@@ -13,11 +13,10 @@ from pathlib import Path
 from alexnet_jax.data.pack import MANIFEST, ORIGIN, RUNS, Origin, checksum, is_draft, read_origin
 from alexnet_jax.files import atomic, cache_folder, try_lock
 
-__all__ = ["Entry", "clean", "contents", "hold", "release"]
-
 HELD = ".packs"  # in a run's folder: a name for the run, which moves with it, and the packs that it holds
 PACK_NAME = re.compile(r"\w*-\d+(-[0-9a-f]{16}){1,2}")
 PACK_FILE = re.compile(rf"(train|val|test)\.(records|index|names)|{MANIFEST}|{ORIGIN}|{RUNS}")
+FEATURES = re.compile(r"\w*-\d+-[0-9a-f]{16}\.(training|labels)\.npz")  # of a source, beside its packs
 PROGRAM = re.compile(r".+-[0-9a-f]{64}-(cache|atime)")  # as JAX names them
 CUT_SHORT = re.compile(r"\..+\.[0-9a-f]+\.partial")  # as `atomic` does
 IDLE = 3600  # seconds without a write, after which another host's draft, or a download, has been given up
@@ -26,7 +25,7 @@ IDLE = 3600  # seconds without a write, after which another host's draft, or a d
 @dataclass(frozen=True)
 class Entry:
     path: Path
-    kind: str  # pack, unfinished pack, download or compiled programs
+    kind: str  # pack, unfinished pack, features, download or compiled programs
     bytes: int
     source: str | None = None  # what a pack was made from
     runs: tuple[str, ...] = ()  # the unfinished runs that need it, where they were last seen
@@ -60,7 +59,9 @@ def release(pack: Path | str, run: Path | str) -> None:
         for marker in (folder / RUNS).glob(f"{name}-*"):
             with suppress(OSError):
                 seen = Path(os.fsdecode(marker.read_bytes()))
-                if seen == run or _held(seen)[0] != name:  # it has moved here. A copy that stayed there still holds
+                if (
+                    seen == run or _held(seen)[0] != name
+                ):  # the run has moved. If it was copied, the original still needs the pack
                     marker.unlink()
     with suppress(OSError):
         _write_held(run, name, [])  # which tells the caches of other hosts too
@@ -83,6 +84,8 @@ def contents(pack_dir: str | None = None) -> list[Entry]:
     """Everything in the cache, or the packs in `pack_dir`."""
     folders = sorted(packs_folder(pack_dir).glob("*"))
     entries = [_pack_entry(folder) for folder in folders if read_origin(folder) or PACK_NAME.fullmatch(folder.name)]
+    for path in filter(_is_own_features, folders):
+        entries.append(Entry(path, "features", size(path)))
     if not pack_dir:
         for path in sorted((cache_folder() / "downloads").glob("*")):
             kept = None if CUT_SHORT.fullmatch(path.name) and _is_idle([path]) else "it may have been put there by hand"
@@ -90,6 +93,10 @@ def contents(pack_dir: str | None = None) -> list[Entry]:
         if programs := _programs():
             entries.append(Entry(programs[0].parent, "compiled programs", sum(map(size, programs))))
     return entries
+
+
+def _is_own_features(path: Path) -> bool:
+    return bool(FEATURES.fullmatch(path.name)) and os.access(path, os.R_OK)  # only its owner can read one
 
 
 def _programs() -> list[Path]:
@@ -102,7 +109,7 @@ def clean(pack_dir: str | None = None) -> list[Entry]:
     for entry in contents(pack_dir):
         if entry.kept or (entry.source and not remove_if_unneeded(entry.path)):
             continue
-        if entry.kind == "download":
+        if entry.kind in ("download", "features"):
             unlink(entry.path)
         elif entry.kind == "compiled programs":
             for path in _programs():
@@ -165,7 +172,7 @@ def _reason_to_keep(folder: Path, origin: Origin) -> str | None:
 
 
 def draft_name(origin: Origin) -> str:
-    """One that no other process takes, and that tells who is writing where locks cannot."""
+    """A unique name, with the writer's host and process id for file systems that have no locks."""
     return f".{origin.name}.{_host()}.{os.getpid()}.{secrets.token_hex(4)}.partial"
 
 
@@ -200,6 +207,6 @@ def size(path: Path) -> int:
 
 
 def unlink(path: Path) -> None:
-    """If it is there, and we may."""
+    """Removes a file, if it exists and we are allowed to."""
     with suppress(OSError):
         path.unlink()

@@ -153,7 +153,7 @@ def _fingerprint(classes: tuple[str, ...], splits: dict[str, Split], levels: Lev
 
 
 def own_part(fingerprint: str) -> str:
-    """Without the part that `with_validation` adds."""
+    """A fingerprint without the part that `with_validation` adds."""
     return fingerprint.partition("+")[0]
 
 

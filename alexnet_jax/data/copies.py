@@ -17,9 +17,9 @@ from alexnet_jax.data.pack import Split
 SIDE = 16
 SKETCH = np.dtype([("grey", "u1", SIDE * SIDE), ("colour", "u1", 12), ("size", "<u4", 2)])
 NEIGHBOURS, BLOCK = 4, 2**13
-LEAST_CONTRAST = 2  # grey levels: a plainer picture has nothing to be known by
+LEAST_CONTRAST = 2  # grey levels: a flatter picture is too like every other flat one
 UNKNOWN = 2**32 - 1  # the long side of a picture that was reduced before it was sketched
-FEW = 5  # so many near-copies may well be all of a class
+FEW = 5  # near-copies that may be most of a class without being taken for a fixed camera's
 
 
 def sketch(image: Image.Image, size: tuple[int, int] | None = None) -> bytes:
@@ -85,7 +85,7 @@ def _near_groups(sketches: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     def joined(members: np.ndarray) -> np.ndarray:
         summaries = np.concatenate([_summary(sketches[block]) for block in blocks(members)])
         tree, pairs = KDTree(summaries), []
-        for block in blocks(tree.indices):  # in the tree's own order, which is kind to the processor's cache
+        for block in blocks(tree.indices):  # in the tree's own order, for memory locality
             # A near-copy differs a little along every axis, so a rough search finds it.
             _, found = tree.query(summaries[block], 1 + NEIGHBOURS, eps=4, distance_upper_bound=24, workers=cores())
             a, b = np.broadcast_arrays(block[:, None], found)
@@ -95,7 +95,7 @@ def _near_groups(sketches: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         return connected_components(coo_array((np.ones(len(a), bool), (a, b)), (len(members),) * 2), directed=False)[1]
 
     groups = joined(chosen)
-    # In a large group, all of a picture's neighbours may be in its own part, so one from each part goes again.
+    # A large group may come out in parts, each holding all its members' neighbours. Join one member of each again.
     while np.bincount(groups).max() > NEIGHBOURS:
         merged = joined(chosen[np.unique(groups, return_index=True)[1]])
         if merged.max() == groups.max():

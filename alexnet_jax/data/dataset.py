@@ -27,23 +27,12 @@ from alexnet_jax.data.pack import (
     read_origin,
     stem,
 )
-from alexnet_jax.data.packing import colour_statistics, pack_scored, pack_training
+from alexnet_jax.data.packing import pack_scored, pack_training
 from alexnet_jax.data.shelf import Shelf, place
 from alexnet_jax.data.sources.listing import CHOICE_FIELDS, Reading, Source, some
 from alexnet_jax.data.sources.locate import locate
 from alexnet_jax.data.splitting import SPLITS, Rule
 from alexnet_jax.errors import UserError
-
-__all__ = [
-    "Dataset",
-    "NoSuchSplit",
-    "Split",
-    "colour_statistics",
-    "open_dataset",
-    "open_evaluation",
-    "open_validation",
-    "reopen_dataset",
-]
 
 DEFAULT_INPUT = Input()
 

@@ -24,7 +24,7 @@ import simplejpeg
 from alexnet_jax.data.copies import SKETCH, sketch
 from alexnet_jax.data.cores import cores
 from alexnet_jax.data.depth import Levels
-from alexnet_jax.data.images import ABSENT, Unreadable, cannot_read, decode, fit, pillow_limits
+from alexnet_jax.data.images import ABSENT, Unreadable, cannot_read, decode, pillow_limits, resize_and_trim
 from alexnet_jax.data.pack import ROW, checksum
 from alexnet_jax.data.workers import start_worker
 from alexnet_jax.errors import UserError
@@ -43,7 +43,7 @@ type Content = str | bytes | np.ndarray  # a path, a file's bytes, or pixels
 type Task = list[tuple[str, Content]]  # with each file's name
 
 
-class Record(NamedTuple):
+class Encoded(NamedTuple):
     content: bytes = b""
     height: int = 0
     width: int = 0
@@ -90,7 +90,7 @@ class Encoder:
         records, reasons, absent = [], {}, []
         with pillow_limits():
             for name, content in task:
-                record = Record()
+                record = Encoded()
                 try:
                     record = self._record(name, content)
                 except Unreadable as error:
@@ -110,7 +110,7 @@ class Encoder:
         sketches = b"".join(record.sketch or bytes(SKETCH.itemsize) for record in records) if self.sketches else b""
         return Chunk(b"".join(r.content + r.sketch for r in records), np.array(rows, ROW), sketches, reasons, absent)
 
-    def _record(self, name: str, content: Content) -> Record:
+    def _record(self, name: str, content: Content) -> Encoded:
         if isinstance(content, str):
             with open(content, "rb", buffering=0) as file:  # noqa: PTH123 (twice as fast, and there may be millions)
                 content = file.read()
@@ -121,7 +121,7 @@ class Encoder:
         image, extent = decode(content, name, max(self.resize + 1, 256) if self.lossy else 0, self.levels)
         short, long = sorted(image.size)
         whole = short <= self.resize and long <= min(self.aspect * self.resize, MAX_ASPECT * short)
-        kept = image if whole else fit(image, self.resize, self.aspect)
+        kept = image if whole else resize_and_trim(image, self.resize, self.aspect)
         jpeg = self.is_jpeg(kept.height, kept.width)
         raw = image.tobytes()
         if jpeg:
@@ -129,7 +129,7 @@ class Encoder:
         else:
             stored = raw if whole else kept.tobytes()
         drawn, extent = sketch(image) if self.sketches else b"", extent or (math.nan, math.nan)
-        return Record(stored, kept.height, kept.width, jpeg, whole, digest, drawn, checksum(raw), extent)
+        return Encoded(stored, kept.height, kept.width, jpeg, whole, digest, drawn, checksum(raw), extent)
 
 
 class Donor:
@@ -143,7 +143,7 @@ class Donor:
     def suits(self, encoder: Encoder) -> bool:
         return all(getattr(encoder, key) == getattr(self.made_by, key) for key in ("resize", "aspect", "lossy"))
 
-    def record(self, digest: int, encoder: Encoder) -> Record | None:
+    def record(self, digest: int, encoder: Encoder) -> Encoded | None:
         """What `encoder` would make of the file with this digest, if that is here and sound."""
         at = self.digests.searchsorted(np.uint64(digest))
         if at == len(self.digests) or self.digests[at] != digest:
@@ -161,7 +161,7 @@ class Donor:
         same = jpeg == encoder.is_jpeg(height, width) and (
             math.isnan(extent[0]) or encoder.levels == self.made_by.levels
         )
-        return Record(stored, height, width, jpeg, whole, digest, drawn, pixels, extent) if sound and same else None
+        return Encoded(stored, height, width, jpeg, whole, digest, drawn, pixels, extent) if sound and same else None
 
 
 def _read(path: str, offset: int, length: int) -> bytes:
@@ -170,7 +170,7 @@ def _read(path: str, offset: int, length: int) -> bytes:
 
 
 def encoded(examples: Sequence["Example"], encode: Encoder) -> Generator[Chunk]:
-    """The examples' records in order. It begins in this thread, and calls for help once the pace says so."""
+    """The examples' records in order. The first are timed in this thread, to choose threads or processes."""
     done, count, pace = 0, 1, 0.0
     most = max(1, min(CHUNK_FILES, CHUNK_BYTES // (4 * encode.resize**2)))  # files in a task, by their records' size
 
@@ -211,13 +211,13 @@ def encoded(examples: Sequence["Example"], encode: Encoder) -> Generator[Chunk]:
 
 @contextmanager
 def _processes(encode: Encoder, count: int) -> Iterator[Callable[[Task], Chunk]]:
-    """`encode` for `count` threads to call, each in a process."""
+    """A function that runs `encode` in one of `count` processes. As many threads may call it at once."""
     idle: queue.SimpleQueue[tuple[Any, Encoder | None]] = queue.SimpleQueue()
 
     def work(task: Task) -> Chunk:
-        process, news = idle.get()
+        process, new_encoder = idle.get()
         try:
-            pickle.dump((news, task), process.stdin)
+            pickle.dump((new_encoder, task), process.stdin)
             process.stdin.flush()
             result = pickle.load(process.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
@@ -244,12 +244,12 @@ def _processes(encode: Encoder, count: int) -> Iterator[Callable[[Task], Chunk]]
 
 
 def serve() -> None:
-    """A worker's life, which ends with its pipes however its parent ends."""
+    """A worker's main loop. It ends when its pipes close, so also when its parent is killed."""
     encode: Any = None
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            news, task = pickle.load(sys.stdin.buffer)
-            encode = news or encode
+            new_encoder, task = pickle.load(sys.stdin.buffer)
+            encode = new_encoder or encode
             try:
                 result = encode(task)
             except UserError as error:

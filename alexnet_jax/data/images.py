@@ -281,7 +281,7 @@ def resized_sides(sides: tuple[int, ...], resize: int) -> tuple[int, int]:
     return resize * sides[0] // short, resize * sides[1] // short
 
 
-def fit(image: Image.Image, resize: int, aspect: int) -> Image.Image:
+def resize_and_trim(image: Image.Image, resize: int, aspect: int) -> Image.Image:
     """The image with its short side at `resize`, and the long one cut to `aspect` times that."""
     width, height = resized_sides(image.size, resize)
     kept = min(width, aspect * resize), min(height, aspect * resize)
@@ -296,4 +296,4 @@ def fit(image: Image.Image, resize: int, aspect: int) -> Image.Image:
 
 def evaluation_view(image: Image.Image, resize: int) -> np.ndarray:
     """The central square once the short side is `resize`: uint8 (resize, resize, 3)."""
-    return np.array(fit(image, resize, aspect=1))
+    return np.array(resize_and_trim(image, resize, aspect=1))

@@ -12,11 +12,12 @@ import xxhash
 from PIL import Image
 
 from alexnet_jax.console import progress
+from alexnet_jax.data.contents import Dataset
 from alexnet_jax.data.cores import cores
-from alexnet_jax.data.dataset import Dataset, colour_statistics
 from alexnet_jax.data.encoding import MAX_ASPECT
-from alexnet_jax.data.images import evaluation_view, fit
+from alexnet_jax.data.images import evaluation_view, resize_and_trim
 from alexnet_jax.data.pack import ROW, Split, checksum
+from alexnet_jax.data.packing import colour_statistics
 from alexnet_jax.errors import UserError
 
 MAX_CLASSES = 1_000_000  # a larger label is an identifier, and would ask for a last layer of many GB
@@ -104,8 +105,6 @@ def open_in_memory(data: Any, *, resize: int, classes: int | None) -> Dataset:
         std=tuple(colour["std"]),
         pca=np.array(colour["pca"], np.float32),
         fingerprint=xxhash.xxh3_128_hexdigest(b"".join(content)),
-        path=None,
-        splitting={"held_out": []},
     )
 
 
@@ -212,4 +211,4 @@ def _digest(image: np.ndarray) -> np.uint64:
 def _reduced(image: np.ndarray, resize: int) -> np.ndarray:
     short, long = sorted(image.shape[:2])
     whole = short <= resize and long <= MAX_ASPECT * short
-    return image if whole else np.asarray(fit(Image.fromarray(image), resize, MAX_ASPECT))
+    return image if whole else np.asarray(resize_and_trim(Image.fromarray(image), resize, MAX_ASPECT))

@@ -29,7 +29,7 @@ def held_stripes(stripes: int, shard: int, shards: int) -> range:
     return range(shard * stripes // shards, -(-(shard + 1) * stripes // shards))
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     """Arrays of (steps, rows, ...)."""
 
     examples: np.ndarray
@@ -67,13 +67,13 @@ class Order:
         """How many steps to plan at once, so that NumPy's cost for each call counts for little."""
         return max(1, min(PLANNED_STEPS, PLANNED_ROWS // self.batch))
 
-    def plan(self, first: int, rows: np.ndarray, crop: Crop, split: Split) -> Plan:
+    def plan(self, first: int, rows: np.ndarray, crop: Crop, split: Split) -> BatchPlan:
         """Some rows of the batches of `planned_steps` steps."""
         steps = range(first, first + self.planned_steps)
         examples, epochs, draws = (each[:, rows] for each in (*self.examples(steps), self.draws(steps, crop.draws)))
         heights, widths = (split.rows[side][examples.ravel()] for side in ("height", "width"))
         boxes = crop.boxes(heights, widths, draws.reshape(examples.size, crop.draws))
-        return Plan(examples, epochs, draws, boxes.reshape(*examples.shape, -1))
+        return BatchPlan(examples, epochs, draws, boxes.reshape(*examples.shape, -1))
 
     def examples(self, steps: range) -> tuple[np.ndarray, np.ndarray]:
         """Each row's example, and how often it was drawn before. Both are (steps, batch)."""

@@ -10,7 +10,6 @@ import json
 import os
 import re
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -212,13 +211,6 @@ class Split:
         pixels = self.stored(index)
         ready = pixels.shape[:2] == (self.resize, self.resize)
         return pixels if ready else evaluation_view(Image.fromarray(pixels), self.resize)
-
-    def views(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
-        """uint8 (n, resize, resize, 3): the `evaluation_view` of each image."""
-        views = np.empty((len(indices), self.resize, self.resize, 3), np.uint8)
-        for view, index in zip(views, indices, strict=True):
-            view[...] = self.view(index)
-        return views
 
 
 def open_split(folder: Path, manifest: Manifest, name: str, resize: int) -> Split:

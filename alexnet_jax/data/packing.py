@@ -149,7 +149,7 @@ def pack_scored(shelf: Shelf, reading: Reading, split: str, levels: Levels | Non
 def _drafted(stack: ExitStack, shelf: Shelf, origin: Origin, listing: Listing, sketching: bool) -> Draft:
     draft = Draft(Path(), origin, shelf.donors(), sketching)
     if _shortage(shelf.root, draft, listing):
-        shelf.prune(origin)  # what they would have given has to be decoded again
+        shelf.prune(origin)  # makes room, at the cost of decoding the old packs' images again
         if shortage := _shortage(shelf.root, draft, listing):
             raise UserError(f"{shortage} Free some space, or give a --pack-dir on another disk.")
     draft.folder = stack.enter_context(shelf.draft(origin))

@@ -15,7 +15,7 @@ import numpy as np
 from alexnet_jax.data.cores import cores
 from alexnet_jax.data.crops import Crop
 from alexnet_jax.data.pack import Split
-from alexnet_jax.data.workers import CHANNELS, Picture, Piece, Workers, nameless_file
+from alexnet_jax.data.workers import CHANNELS, Piece, ReadImage, Workers, nameless_file
 
 MAX_WORKERS = 64  # by default: one trainer cannot hand out work to many more
 MAX_THREADS = 16  # that read in the trainer's own process: more would queue for the GIL
@@ -66,7 +66,7 @@ class Reader:
             for future in coming:
                 future.cancel()
 
-    def read(self, picture: Picture, examples: np.ndarray, details: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def read(self, picture: ReadImage, examples: np.ndarray, details: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """A flat uint8 buffer with `picture(split, example, details)` at each offset, and anything in between.
 
         It is written again only when nothing refers to it any more: on a CPU, a device's array may.
@@ -82,7 +82,7 @@ class Reader:
         if errors:
             self._spare.append(start)
             raise errors[0]
-        if len(self._spare) < self._ahead:  # the caller keeps what it gets, so it cannot have the last buffers
+        if len(self._spare) < self._ahead:  # few are left, as the caller keeps its buffers: give it a copy
             buffer = buffer.copy()
             self._spare.append(start)
         else:

@@ -104,7 +104,7 @@ class Shelf:
             yield
 
     def last_levels(self) -> Levels | None:
-        """A good guess at the next pack's."""
+        """An earlier pack's black and white, which the next one probably shares."""
         return next((o.levels for o in self._folders().values() if o.levels and o.encoding != "view"), None)
 
     def donors(self) -> list[Donor]:

@@ -31,8 +31,8 @@ class Rule:
         val, test = None if "val" in splits else self.val_fraction, 0.0 if "test" in splits else self.test_fraction
         return Rule(val, test, self.train_per_class, self.split_seed)
 
-    def lot(self, example: Example) -> tuple[int, str]:
-        """Its place in the draw: by its own name, so that it falls the same in an archive, or among new files."""
+    def sort_key(self, example: Example) -> tuple[int, str]:
+        """A random sort key that depends only on class and file name, so an archive or new files do not change it."""
         name = ascii(composed(f"{example.label}/{example.file.base}")).encode()
         return xxhash.xxh3_64_intdigest(name, self.split_seed), example.file.name
 
@@ -80,7 +80,7 @@ def hold_out(listing: Listing, rule: Rule) -> Listing:
         train = min(count - test - val, rule.train_per_class or count)
         rest = "unused" if "test" in listing or test_fraction else "test"
         places = ["test"] * test + ["val"] * val + ["train"] * train + [rest] * (count - test - val - train)
-        homes.update(zip((e.file.name for e in sorted(examples, key=rule.lot)), places, strict=True))
+        homes.update(zip((e.file.name for e in sorted(examples, key=rule.sort_key)), places, strict=True))
 
     divided = {name: [e for e in listing["train"] if homes[e.file.name] == name] for name in SPLITS}
     given = {name: examples for name, examples in listing.items() if name != "train"}
@@ -101,7 +101,7 @@ def keep_together(examples: list[Example], homes: list[str], groups: list[np.nda
     wanted = Counter((example.label, home) for example, home in zip(examples, homes, strict=True))
     placed = wanted - Counter((examples[i].label, homes[i]) for group in crossing for i in group)
     moves: dict[int, str] = {}
-    for group in sorted(crossing, key=lambda group: (len(group), min(rule.lot(examples[i]) for i in group))):
+    for group in sorted(crossing, key=lambda group: (len(group), min(rule.sort_key(examples[i]) for i in group))):
         label, *others = {examples[i].label for i in group}
         *smaller, home = sorted({homes[i] for i in group}, key=lambda name: (sizes[name], -SPLITS.index(name)))
         for name in reversed(smaller):

@@ -28,13 +28,13 @@ CHANNELS = 2  # to each worker, so that its next piece is waiting when it finish
 TRAINERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
 
-type Picture = Callable[[Split, int, Any], np.ndarray]  # from a split, an example and its details
+type ReadImage = Callable[[Split, int, Any], np.ndarray]  # from a split, an example and its details
 
 
 class Piece(NamedTuple):
     """Some images to write. The arrays have a row for each."""
 
-    picture: Picture
+    picture: ReadImage
     examples: np.ndarray
     details: np.ndarray
     offsets: np.ndarray
@@ -56,7 +56,7 @@ def nameless_file(size: int) -> IO[bytes]:
 
 
 def start_worker(module: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
-    """Run a module of this package on one thread, deaf to the trainer's signals. `options` are Popen's."""
+    """Run a module of this package on one thread, with the trainer's signals blocked. `options` are Popen's."""
     environment = os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS_SIGNALS)  # inherited, so it holds from the start
     try:
@@ -117,7 +117,7 @@ class Workers:
 
 
 def serve(records: str, resize: int, trainer: int, file: int, *ends: int) -> None:
-    """A worker's life, which ends with the trainer's."""
+    """A worker's main loop, which ends when the trainer does."""
     memory, channels = mmap.mmap(file, 0), [Connection(end) for end in ends]
     split = None
     with suppress(EOFError, ConnectionError):

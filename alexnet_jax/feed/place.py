@@ -16,7 +16,7 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.feed.shards import count_shards
 
 type Place = Literal["device", "host"]
-type Wish = Literal["auto", "device", "host"]
+type PlaceRequest = Literal["auto", "device", "host"]
 
 HEADROOM = 0.05  # of a device's memory, for fragmentation and for pages and batches on their way
 CPU_BYTES = 500_000_000  # a CPU device's memory is the host's, so by default only this much stays on each
@@ -34,35 +34,41 @@ def views_bytes(split: Split, sharding: NamedSharding) -> int:
 
 
 def choose_place(
-    wish: Wish, split: Split, sharding: NamedSharding, *, stripes: int, reserved_bytes: int, crops: Sequence[Crop] = ()
+    requested: PlaceRequest,
+    split: Split,
+    sharding: NamedSharding,
+    *,
+    stripes: int,
+    reserved_bytes: int,
+    crops: Sequence[Crop] = (),
 ) -> Place:
     """Where a training split goes. Every process must call this, and all get the same answer.
 
     `reserved_bytes` is what each device will need besides what it holds now. `crops` are those that will be cut.
     """
     if isinstance(split, GrainSplit):
-        if wish == "device":
+        if requested == "device":
             raise UserError("A grain data set's maps run on the host in each epoch, so its place is auto or host.")
         return "host"
-    if wish == "host":
+    if requested == "host":
         return "host"
     needed, room = resident_bytes(split, sharding, stripes=stripes), _room(sharding, reserved_bytes)
-    if wish == "device" and needed > room:
+    if requested == "device" and needed > room:
         raise UserError(
             f"The training images need {needed / 1e9:,.1f} GB on each device, and {max(room, 0) / 1e9:,.1f} GB is "
             "free beside the step. Give --input.place host, a smaller --input.resize, or more devices."
         )
-    if wish == "auto" and _on_cpu(sharding):
+    if requested == "auto" and _on_cpu(sharding):
         scales = any(crop.taps(split.rows["height"], split.rows["width"]) > 1 for crop in crops)
         if scales or needed > CPU_BYTES:  # on a CPU, OpenCV scales several times faster than XLA's gathers
             return "host"
     return "device" if needed <= room else "host"
 
 
-def choose_views_place(wish: Wish, split: Split, sharding: NamedSharding, *, reserved_bytes: int) -> Place:
-    """Where evaluation views go: on the devices if there is room, unless the wish is for the host."""
+def choose_views_place(requested: PlaceRequest, split: Split, sharding: NamedSharding, *, reserved_bytes: int) -> Place:
+    """Where evaluation views go: on the devices if there is room, unless the host was requested."""
     needed = views_bytes(split, sharding)
-    if wish == "host" or (_on_cpu(sharding) and needed > CPU_BYTES // 10):
+    if requested == "host" or (_on_cpu(sharding) and needed > CPU_BYTES // 10):
         return "host"
     return "device" if needed <= _room(sharding, reserved_bytes) else "host"
 

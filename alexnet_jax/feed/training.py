@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
@@ -16,6 +17,14 @@ from alexnet_jax.feed.shards import Shards
 from alexnet_jax.feed.streamed import Streamed
 
 type Sent = dict[str, jax.Array]
+type Batches = Generator[Future[Any]]  # each step's inputs, which are done once they are on the devices
+
+
+def finished(inputs: Any) -> Future[Any]:
+    """The future of inputs that are on the devices already."""
+    future: Future[Any] = Future()
+    future.set_result(inputs)
+    return future
 
 
 class Feed:
@@ -38,7 +47,7 @@ class Feed:
     ) -> None:
         source = Resident if place == "device" else Streamed
         self._source = source(split, Shards(sharding, batch), Order(len(split), batch, seed, stripes), workers)
-        self._generators: weakref.WeakSet[Generator[Future[Sent]]] = weakref.WeakSet()
+        self._generators: weakref.WeakSet[Batches] = weakref.WeakSet()
 
     def shapes(self, crop: Crop) -> dict[str, jax.ShapeDtypeStruct]:
         """Of one step's inputs, with their shardings. Nothing need be loaded yet."""
@@ -52,7 +61,7 @@ class Feed:
         """Puts resident images on the devices, once. Every process calls `check_stop` equally often meanwhile."""
         self._source.load(check_stop)
 
-    def batches(self, crop: Crop, start: int) -> Generator[Future[Sent]]:
+    def batches(self, crop: Crop, start: int) -> Batches:
         """Without waiting, the future inputs of each step from `start` on: done once they are on the devices.
 
         Steps may share inputs, so they must not be donated.

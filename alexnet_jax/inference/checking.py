@@ -10,13 +10,16 @@ import numpy as np
 
 from alexnet_jax.config import TORCHVISION_PREPROCESSING, Input
 from alexnet_jax.console import note, progress
+from alexnet_jax.data.contents import Dataset
 from alexnet_jax.data.copies import copy_groups
-from alexnet_jax.data.dataset import Dataset, Split, open_dataset
+from alexnet_jax.data.dataset import open_dataset
+from alexnet_jax.data.pack import Split
 from alexnet_jax.data.sources.listing import some
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.pictures import batch_for, view_batches
-from alexnet_jax.inference.suspects import Describer, doubts
+from alexnet_jax.inference.suspects import CHUNK, FeatureExtractor, doubts
 from alexnet_jax.model.trained import Trained
+from alexnet_jax.store.features import FeatureCache
 from alexnet_jax.store.models import read_model
 from alexnet_jax.store.seen import read_seen
 
@@ -103,13 +106,13 @@ def check_dataset(dataset: Dataset, trained: Trained | None) -> Check:
     places = [(name, index) for name, split in splits.items() for index in range(len(split))]
     photos = {(name, i): Photo(splits[name], i, dataset.classes[splits[name].labels[i]]) for name, i in places}
     groups = [sorted((photos[place] for place in group), key=lambda p: p.file) for group in copy_groups(splits)]
-    # A copy would vouch for its original's label, so one picture stands for all of a group that share a label.
+    # A copy would confirm its original's label, so one picture stands for all of a group that share a label.
     stand_in: dict[Photo, Photo] = {}
     for group in groups:
         firsts = {photo.label: photo for photo in reversed(group)}
         stand_in |= {photo: firsts[photo.label] for photo in group}
     distinct = sorted((p for p in photos.values() if stand_in.get(p, p) is p), key=lambda p: p.file)
-    verdicts = _verdicts(distinct, dataset.classes, Describer(trained)) if trained else {}
+    verdicts = _verdicts(distinct, dataset, trained) if trained else {}
     doubted = [(photo, *verdicts[s]) for photo in photos.values() if (s := stand_in.get(photo, photo)) in verdicts]
     sizes, distinct_sizes = (Counter(photo.label for photo in each) for each in (photos.values(), distinct))
     return Check(
@@ -122,16 +125,22 @@ def check_dataset(dataset: Dataset, trained: Trained | None) -> Check:
     )
 
 
-def _verdicts(photos: list[Photo], classes: tuple[str, ...], describe: Describer) -> dict[Photo, tuple[str, float]]:
+def _verdicts(photos: list[Photo], dataset: Dataset, trained: Trained) -> dict[Photo, tuple[str, float]]:
     """For each photo that looks like another class: that class, and the doubt."""
-    numbers = {name: number for number, name in enumerate(classes)}
+    numbers, extractor = {name: number for number, name in enumerate(dataset.classes)}, FeatureExtractor(trained)
     labels = np.array([numbers[photo.label] for photo in photos])
     with progress("Checking labels", len(photos)) as advance:
 
-        def features(indices: np.ndarray) -> Iterator[np.ndarray]:
-            for rows in describe(view_batches([photos[i] for i in indices], Photo.view, batch_for(len(photos)))):
+        def computed(indices: np.ndarray) -> Iterator[np.ndarray]:
+            for rows in extractor(view_batches([photos[i] for i in indices], Photo.view, batch_for(len(indices)))):
                 advance(len(rows))
                 yield rows
 
-        suggested, doubt = doubts(features, labels)
-    return {photos[i]: (classes[suggested[i]], doubt[i]) for i in np.flatnonzero(suggested != labels)}
+        def cached(indices: np.ndarray) -> Iterator[np.ndarray]:
+            return (table[part] for part in np.array_split(indices, 1 + len(indices) // CHUNK))
+
+        if cache := FeatureCache.of(dataset, "labels", trained.network, len(photos) * extractor.bytes_each):
+            rows = np.array([photo.split.rows[photo.index] for photo in photos])
+            table = cache.get(rows, trained, extractor.settings, lambda new: np.concatenate(list(computed(new))))
+        suggested, doubt = doubts(cached if cache else computed, labels)
+    return {photos[i]: (dataset.classes[suggested[i]], doubt[i]) for i in np.flatnonzero(suggested != labels)}

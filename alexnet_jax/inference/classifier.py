@@ -18,14 +18,15 @@ from alexnet_jax.data.names import display_name
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.explanation import feature_maps, grad_cam, heat_picture
 from alexnet_jax.inference.forward import Forward
-from alexnet_jax.inference.pictures import Batch, Pictures, Skip, picture_batches
+from alexnet_jax.inference.pictures import Pictures, Skip, ViewBatch, picture_batches
 from alexnet_jax.inference.scores import fetched, log_probabilities, top_classes
 from alexnet_jax.model.layers import CLASSIFIER, Network
 from alexnet_jax.model.module import AlexNet
 from alexnet_jax.model.trained import Trained, Weights
 from alexnet_jax.parallel.cluster import cache_programs
 from alexnet_jax.parallel.sharded import Sharded
-from alexnet_jax.store.models import class_names, whole_model
+from alexnet_jax.store.models import whole_model
+from alexnet_jax.weights.metadata import class_names
 
 type Compute = Callable[[Forward, Weights, jax.Array], Any]  # from a batch's views to arrays with a row for each
 
@@ -107,16 +108,16 @@ class Classifier:
             return forward.layers(weights, views, (read, CLASSIFIER) if features else (CLASSIFIER,)), heat
 
         for batch, (outputs, heat) in self.over(picture_batches(images, self.preprocessing, skip), compute):
-            chances = np.exp(log_probabilities(outputs[CLASSIFIER], self.network))
-            for row, (picture, likeliest) in enumerate(zip(batch.items, top_classes(chances, top), strict=True)):
+            probabilities = np.exp(log_probabilities(outputs[CLASSIFIER], self.network))
+            for row, (picture, likeliest) in enumerate(zip(batch.items, top_classes(probabilities, top), strict=True)):
                 yield Answer(
                     picture,
-                    [self._entry(index, chances[row, index]) for index in likeliest],
+                    [self._entry(index, probabilities[row, index]) for index in likeliest],
                     outputs[read][row].ravel() if features else None,
                     heat_picture(batch.views[row], self.network.image_size, heat[row]) if explain else None,
                 )
 
-    def over(self, batches: Iterable[Batch], compute: Compute) -> Iterator[tuple[Batch, Any]]:
+    def over(self, batches: Iterable[ViewBatch], compute: Compute) -> Iterator[tuple[ViewBatch, Any]]:
         """Each batch with what `compute` makes of it, on the host and without the padding."""
         with scratch_kept():
             for batch, result in fetched((batch, compute(*self.place(batch.views))) for batch in batches):
@@ -137,8 +138,12 @@ class Classifier:
         results = self.over(picture_batches(images, self.preprocessing, skip), compute)
         return np.concatenate([np.empty((0, *shape), np.float32), *(rows for _, rows in results)])
 
-    def _entry(self, index: int, chance: float) -> dict[str, Any]:
-        return {"label": display_name(self.classes[index]), "class": self.classes[index], "probability": float(chance)}
+    def _entry(self, index: int, probability: float) -> dict[str, Any]:
+        return {
+            "label": display_name(self.classes[index]),
+            "class": self.classes[index],
+            "probability": float(probability),
+        }
 
 
 @lru_cache(maxsize=8)

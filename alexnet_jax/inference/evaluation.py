@@ -17,19 +17,20 @@ import numpy as np
 from alexnet_jax.allocator import scratch_kept
 from alexnet_jax.config import Input, Preprocessing
 from alexnet_jax.console import note, progress
-from alexnet_jax.data.dataset import NoSuchSplit, Split, open_evaluation
+from alexnet_jax.data.dataset import NoSuchSplit, open_evaluation
 from alexnet_jax.data.memory import in_memory_split, is_in_memory
 from alexnet_jax.data.names import display_name
+from alexnet_jax.data.pack import Split
 from alexnet_jax.data.sources.listing import some
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.classifier import Classifier, load
 from alexnet_jax.inference.pictures import batch_for, split_batches
 from alexnet_jax.inference.results import CHOSEN, read_results
-from alexnet_jax.inference.scores import Scores, tally
+from alexnet_jax.inference.scores import Scores, score_predictions
 from alexnet_jax.store.folder import read_record
 from alexnet_jax.store.seen import Seen, is_complete, read_seen, run_of, seen_by_name
 
-type Model = Classifier | str | Path
+type ModelOrPath = Classifier | str | Path
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,7 @@ class Evaluation:
     unknown_classes: dict[str, int]  # the images left out, by the class that the model lacks
     trained_on_left_out: int
     trained_on_scored: int  # only on request
-    training_images_known: (
-        bool  # a weights file does not say what it trained on, and an array's digest is not its file's
-    )
+    training_images_known: bool  # false for a weights file, and across arrays and files, whose digests differ
     chosen_on: str | None  # "val" if some of the images helped to choose the model among its run's checkpoints
 
     def to_json(self) -> dict[str, Any]:
@@ -54,7 +53,7 @@ class Evaluation:
 
 
 def evaluate(
-    models: Model | Sequence[Model],
+    models: ModelOrPath | Sequence[ModelOrPath],
     data: Any,
     *,
     split: str | None = None,
@@ -112,7 +111,7 @@ def evaluate(
     members_images = list(zip(members, (images for _, images in opened), strict=True))
     with scratch_kept():
         batches = _ensemble_batches(members_images, indices, labels, size, workers, ten_crop)
-        scores = tally(batches, classes, len(images.skipped))
+        scores = score_predictions(batches, classes, len(images.skipped))
     chosen = any(_was_chosen(m) and among("val", [s])[scored].any() for m, s in zip(members, seen, strict=True))
     return Evaluation(
         scores, dict(unknown), left_out, int((scored & trained).sum()), not unrecorded, "val" if chosen else None
@@ -169,17 +168,17 @@ def _ensemble_batches(
     streams = {id(images): split_batches(images, indices, size, workers) for _, images in members}
     with progress("Evaluating", len(indices)) as advance:
         for batches in zip(*streams.values(), strict=True):
-            views, chances = {key: batch.views for key, batch in zip(streams, batches, strict=True)}, []
+            views, log_probs = {key: batch.views for key, batch in zip(streams, batches, strict=True)}, []
             for (model, images), order in zip(members, orders, strict=True):
                 forward, weights, placed = model.place(views[id(images)])
-                chances.append(forward(weights, placed, ten_crop)[:, order])
+                log_probs.append(forward(weights, placed, ten_crop)[:, order])
             rows = batches[0].items
-            mean = reduce(jnp.logaddexp, chances) - math.log(len(members)) if others else chances[0]
+            mean = reduce(jnp.logaddexp, log_probs) - math.log(len(members)) if others else log_probs[0]
             yield mean, np.pad(labels[rows], (0, size - len(rows)), constant_values=-1)
             advance(len(rows))
 
 
-def _listed(models: Model | Sequence[Model]) -> Sequence[Model]:
+def _listed(models: ModelOrPath | Sequence[ModelOrPath]) -> Sequence[ModelOrPath]:
     return [models] if isinstance(models, Classifier | str | Path) else models
 
 

@@ -15,7 +15,7 @@ from alexnet_jax.data.images import centre
 from alexnet_jax.inference.scores import log_probabilities
 from alexnet_jax.model.module import normalise
 from alexnet_jax.model.trained import Weights
-from alexnet_jax.ops.backend import compiler_options, paced
+from alexnet_jax.ops.backend import compiler_options, wait_on_cpu
 from alexnet_jax.parallel.sharded import Sharded
 
 
@@ -54,7 +54,7 @@ class Forward:
     def __call__(self, weights: Weights, views: Any, ten_crop: bool = False) -> jax.Array:
         """The logarithms (n, classes) of the probabilities, which are averaged over the crops."""
         places = crops(views.shape[1], self.network.image_size, ten_crop)
-        total = reduce(jnp.logaddexp, (paced(self._one_crop(weights, views, crop)) for crop in places))
+        total = reduce(jnp.logaddexp, (wait_on_cpu(self._one_crop(weights, views, crop)) for crop in places))
         return total - math.log(len(places)) if ten_crop else total
 
     def trace(self, weights: Weights, views: Any) -> jax.stages.Traced:
@@ -68,7 +68,7 @@ class Forward:
 
         `summary(network, outputs)` reduces them on the device, and its result is returned instead.
         """
-        return paced(self._layers(weights, views, names=names, summary=summary))
+        return wait_on_cpu(self._layers(weights, views, names=names, summary=summary))
 
     def inputs(self, views: jax.Array, crop: CropPlace | None = None) -> jax.Array:
         """What the network reads. The crop's place is an argument, so that all ten share a program."""

@@ -13,8 +13,8 @@ from PIL import Image
 
 from alexnet_jax.config import Preprocessing
 from alexnet_jax.data.cores import cores
-from alexnet_jax.data.dataset import Split
 from alexnet_jax.data.images import evaluation_view, find_pictures, read_image
+from alexnet_jax.data.pack import Split
 from alexnet_jax.errors import UserError
 
 type Picture = str | Path | bytes | IO[bytes] | Image.Image | np.ndarray
@@ -24,7 +24,7 @@ BATCH = 128
 
 
 @dataclass(frozen=True)
-class Batch:
+class ViewBatch:
     items: list[Any]
     views: np.ndarray  # uint8 (batch, side, side, 3): the items' views, and black ones that fill the batch
 
@@ -52,7 +52,7 @@ def _content(file: Any) -> bytes:
     return file.read()
 
 
-def picture_batches(images: Pictures, preprocessing: Preprocessing, skip: Skip | None = None) -> Iterator[Batch]:
+def picture_batches(images: Pictures, preprocessing: Preprocessing, skip: Skip | None = None) -> Iterator[ViewBatch]:
     def view(picture: Any) -> np.ndarray:
         return evaluation_view(read_image(picture, levels=preprocessing.levels), preprocessing.resize)
 
@@ -60,7 +60,7 @@ def picture_batches(images: Pictures, preprocessing: Preprocessing, skip: Skip |
     return view_batches(pictures, view, batch_for(len(pictures)), skip=skip)
 
 
-def split_batches(split: Split, indices: Any, size: int, workers: int | None = None) -> Iterator[Batch]:
+def split_batches(split: Split, indices: Any, size: int, workers: int | None = None) -> Iterator[ViewBatch]:
     """The items are `indices`."""
     return view_batches(indices, split.view, size, workers)
 
@@ -71,7 +71,7 @@ def view_batches(
     size: int,
     workers: int | None = None,
     skip: Skip | None = None,
-) -> Iterator[Batch]:
+) -> Iterator[ViewBatch]:
     """Threads work a batch ahead, so that one large picture leaves no core idle. Pillow releases the GIL."""
 
     def attempt(item: Any) -> np.ndarray | UserError:
@@ -95,7 +95,7 @@ def view_batches(
                 else:
                     raise result
             if kept:
-                yield Batch(kept, np.stack(views + [np.zeros_like(views[0])] * (size - len(views))))
+                yield ViewBatch(kept, np.stack(views + [np.zeros_like(views[0])] * (size - len(views))))
 
 
 def batch_for(count: int) -> int:

@@ -13,7 +13,6 @@ import numpy as np
 
 from alexnet_jax.data.names import display_name
 from alexnet_jax.model.layers import Network
-from alexnet_jax.model.trained import Weights
 
 type Array = Any  # NumPy's or JAX's
 
@@ -27,9 +26,9 @@ def log_probabilities(logits: Array, network: Network) -> Array:
     return logits - xp.log(xp.exp(logits).sum(1, keepdims=True))
 
 
-def top_classes(chances: np.ndarray, count: int = 5) -> np.ndarray:
+def top_classes(scores: np.ndarray, count: int = 5) -> np.ndarray:
     """Each row's likeliest classes. Of equals, the first class wins."""
-    return np.argsort(-chances, axis=1, kind="stable")[:, :count]
+    return np.argsort(-scores, axis=1, kind="stable")[:, :count]
 
 
 @dataclass(frozen=True)
@@ -70,33 +69,17 @@ class Scores:
         return [*lines, row(f"{self.mean_class_recall:.1%}", self.count, f"mean class recall{among}")]
 
 
-def score_batches(
-    forward: Callable[[Weights, Array, bool], Array],
-    weights: Weights,
-    batches: Iterable[tuple[Array, Array]],
-    *,
-    network: Network,
-    classes: Sequence[str],
-    ten_crop: bool = False,
-    unreadable: int = 0,
-) -> Scores:
-    """Score `weights` with a `Forward`, on batches of uint8 views and labels. A label of -1 marks padding.
-
-    The arrays may span processes. Each process must then call this, and each gets the same scores.
-    """
-    assert network.classes == len(classes)
-    return tally(((forward(weights, views, ten_crop), labels) for views, labels in batches), classes, unreadable)
-
-
-def tally(batches: Iterable[tuple[Array, Array]], classes: Sequence[str], unreadable: int = 0) -> Scores:
+def score_predictions(batches: Iterable[tuple[Array, Array]], classes: Sequence[str], unreadable: int = 0) -> Scores:
     """The scores of batches of log-probabilities (n, classes) and labels (n,). Those labelled -1 do not count.
 
     Only a batch's sums and its pairs of true and predicted classes leave the device. A table of all pairs
     would grow with the square of the classes.
+
+    If the arrays span processes, all must call this, and all get the same scores.
     """
     pairs: Counter[tuple[int, int]] = Counter()
     in_top5, loss = 0, 0.0
-    sums = (_summing(getattr(chances, "sharding", None))(chances, labels) for chances, labels in batches)
+    sums = (_summing(getattr(log_probs, "sharding", None))(log_probs, labels) for log_probs, labels in batches)
     for labels, predicted, hits, losses in fetched(sums):
         pairs.update(zip(labels[labels >= 0].tolist(), predicted[labels >= 0].tolist(), strict=True))
         in_top5, loss = in_top5 + int(hits), loss + float(losses)
@@ -137,9 +120,9 @@ def _summing(sharding: jax.sharding.Sharding | None) -> Callable[[Array, Array],
     return jax.jit(_sums, out_shardings=whole)
 
 
-def _sums(log_chances: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
-    classes, label, real = jnp.arange(log_chances.shape[1]), labels[:, None], labels >= 0
-    true = jnp.where(classes == label, log_chances, 0).sum(1, keepdims=True)
-    ahead = ((log_chances > true) | ((log_chances == true) & (classes < label))).sum(1)  # as in `top_classes`
+def _sums(log_probs: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
+    classes, label, real = jnp.arange(log_probs.shape[1]), labels[:, None], labels >= 0
+    true = jnp.where(classes == label, log_probs, 0).sum(1, keepdims=True)
+    ahead = ((log_probs > true) | ((log_probs == true) & (classes < label))).sum(1)  # as in `top_classes`
     in_top5 = real & (ahead < 5) & ~jnp.isnan(true[:, 0])
-    return labels, log_chances.argmax(1), in_top5.sum(), -true.sum()
+    return labels, log_probs.argmax(1), in_top5.sum(), -true.sum()

@@ -18,11 +18,11 @@ import numpy as np
 from alexnet_jax.inference.classifier import Classifier
 from alexnet_jax.inference.explanation import feature_maps
 from alexnet_jax.inference.forward import Forward
-from alexnet_jax.inference.pictures import Batch
+from alexnet_jax.inference.pictures import ViewBatch
 from alexnet_jax.model.layers import Network
 from alexnet_jax.model.trained import Trained, Weights
 from alexnet_jax.ops.pooling import average_to, max_pool
-from alexnet_jax.parallel.sharded import own
+from alexnet_jax.parallel.sharded import subtree
 
 LAYERS, GRID = 3, 3  # an image's features are the last three convolutions' maps, averaged to 3 × 3
 SMALL_SIDE = 128  # pixels
@@ -30,10 +30,10 @@ RIDGE = 0.3
 LANDMARKS = 2048
 CHUNK = 1024  # images
 
-type Features = Callable[[np.ndarray], Iterable[np.ndarray]]  # from images' numbers to their features, in batches
+type FeatureSource = Callable[[np.ndarray], Iterable[np.ndarray]]  # from images' numbers to their features, in batches
 
 
-class Describer:
+class FeatureExtractor:
     """An image's features: those of its central crop, and those of its whole view and mirror image at a smaller size.
 
     The second part makes up for photos that are small or blurred.
@@ -41,12 +41,14 @@ class Describer:
 
     def __init__(self, trained: Trained) -> None:
         network = trained.network
-        trunk = replace(trained, params=own(network.trunk_nodes, trained.params))
+        trunk = replace(trained, params=subtree(network.trunk_nodes, trained.params))
         self.names, self.side = tuple(feature_maps(network)[-LAYERS:]), min(network.image_size, SMALL_SIDE)
         self.model = Classifier(trunk)
         self.small = Classifier(replace(trunk, network=replace(network, image_size=self.side)))
+        self.settings = LAYERS, GRID, self.side
+        self.bytes_each = 4 * 2 * GRID**2 * sum(node.output[-1] for node in network.nodes if node.name in self.names)
 
-    def __call__(self, batches: Iterable[Batch]) -> Iterator[np.ndarray]:
+    def __call__(self, batches: Iterable[ViewBatch]) -> Iterator[np.ndarray]:
         """Each batch's features, (images, units)."""
         for _, (crop, whole, mirrored) in self.model.over(batches, self._compute):
             yield np.hstack([_unit(crop), _unit(whole + mirrored)])
@@ -58,7 +60,7 @@ class Describer:
 
 
 def _pooled(_: Network, outputs: dict[str, jax.Array]) -> jax.Array:
-    """Roots even out the long tail of activations, and each layer gets the same length."""
+    """Square roots even out the long tail of activations, and each layer gets the same norm."""
     parts = []
     for maps in outputs.values():
         maps = max_pool(maps, 3, 2, 0, 1) if maps.shape[1] > 2 * GRID else maps
@@ -71,7 +73,7 @@ def _unit(rows: Any) -> Any:
     return rows / ((rows**2).sum(1, keepdims=True) ** 0.5 + 1e-12)
 
 
-def kernel_features(features: Features, count: int) -> np.ndarray:
+def kernel_features(features: FeatureSource, count: int) -> np.ndarray:
     """Rows whose dot products are exp(cos − 1) of the images' centred features: (count, up to LANDMARKS)."""
     order = np.random.default_rng(0).permutation(count)
     landmarks = np.concatenate(list(features(order[:LANDMARKS])))
@@ -109,7 +111,7 @@ def left_out_predictions(rows: np.ndarray, labels: np.ndarray) -> Iterator[np.nd
         yield predictions / (1 - leverage[:, None])
 
 
-def doubts(features: Features, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def doubts(features: FeatureSource, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each image's likeliest class, and how much its label is in doubt: its lack of support, plus a rival's lead.
 
     The only image of its class cannot be judged by others, and keeps its label.

@@ -54,7 +54,7 @@ def for_mode(module: nn.Module, train: bool) -> tuple[dict[str, Any], dict[str, 
     return fields, {name: value for name, value in modes.items() if name in takes and not hasattr(module, name)}
 
 
-def measure(layer: Custom, shape: Shape) -> Shapes:
+def infer_shapes(layer: Custom, shape: Shape) -> Shapes:
     module = module_of(layer)
     fields, keywords = for_mode(module, train=False)
     start = module.clone(**fields).init_with_output

@@ -17,8 +17,8 @@ def draw(key: jax.Array, network: Network, node: Node, name: str, scheme: str) -
     if scheme == "pytorch":
         values = jax.random.uniform(key, shape, jnp.float32, -(fan_in**-0.5), fan_in**-0.5)
     elif name == "kernel":
-        deviation = 0.01 if scheme == "paper" else math.sqrt(_gain(network, node) / fan_in)
-        values = deviation * jax.random.normal(key, shape, jnp.float32)
+        std = 0.01 if scheme == "paper" else math.sqrt(_gain(network, node) / fan_in)
+        values = std * jax.random.normal(key, shape, jnp.float32)
     else:
         values = jnp.full(shape, scheme == "paper" and node.name in PAPER_BIASES_OF_ONE, jnp.float32)
     if (node.name, name, network.loss) == (CLASSIFIER, "bias", "logistic"):
@@ -27,7 +27,7 @@ def draw(key: jax.Array, network: Network, node: Node, name: str, scheme: str) -
 
 
 def _gain(network: Network, node: Node) -> float:
-    """He's variance × fan-in: it makes up for what the layer before did to the signal's power."""
+    """He's variance × fan-in: 2 after a ReLU, less what dropout's rescaling adds to the variance."""
     index = network.nodes.index(node)
     if index == 0:
         return 1.0  # pixels arrive with unit variance

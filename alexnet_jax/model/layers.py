@@ -247,9 +247,9 @@ def _shapes(layer: Layer, shape: Shape, bias: bool) -> Shapes:
             each = (channels,)
             return Shapes(shape, shape, {"scale": each, "bias": each}, {"mean": each, "var": each})
         case Custom(saved=saved):
-            from alexnet_jax.model.custom import measure  # only a user's layer needs JAX to find its shapes
+            from alexnet_jax.model.custom import infer_shapes  # only a user's layer needs JAX to find its shapes
 
-            return saved if saved and saved.input == shape else measure(layer, shape)
+            return saved if saved and saved.input == shape else infer_shapes(layer, shape)
         case _:
             return Shapes(shape, shape, {}, {})
     return Shapes(shape, output, {"kernel": kernel} | ({"bias": kernel[-1:]} if bias else {}), {})

@@ -105,30 +105,30 @@ class AlexNet(nn.Module):
             train = Training(self.make_rng("dropout") if drops else None, jnp.arange(len(x)))
         kernels = REFERENCE if self.is_initializing() else self.ops or choose_kernels(None if train else len(x))
         setting = Setting(network, self.initializer, kernels, self.placement, train or None, x.dtype)
-        watched = self.is_initializing() or self.is_mutable_collection("intermediates")
+        every_output = self.is_initializing() or self.is_mutable_collection("intermediates")
 
-        # Biases and activations keep values in order, so they can wait until pooling has dropped three in four.
-        waiting: list[Callable[[jax.Array], jax.Array]] = []
+        # Biases and activations are monotonic, so they commute with max pooling, which leaves a quarter of the values.
+        deferred: list[Callable[[jax.Array], jax.Array]] = []
 
-        def settled(x: jax.Array) -> jax.Array:
-            steps, waiting[:] = waiting[:], []
+        def apply_deferred(x: jax.Array) -> jax.Array:
+            steps, deferred[:] = deferred[:], []
             return kernels.leave(reduce(lambda y, step: step(y), steps, kernels.enter(x))) if steps else x
 
         for node in nodes:
             if node.in_head and x.ndim > 2:
-                x = self.placement.all_channels(settled(x)).reshape(len(x), -1)
+                x = self.placement.all_channels(apply_deferred(x)).reshape(len(x), -1)
             layer = self._sublayer(node, setting)
-            match None if watched else node.layer:
+            match None if every_output else node.layer:
                 case layers.Conv():
-                    x = kernels.leave(layer.product(kernels.enter(settled(x))))
-                    waiting.append(layer.biased)
+                    x = kernels.leave(layer.product(kernels.enter(apply_deferred(x))))
+                    deferred.append(layer.biased)
                 case layers.ReLU() | layers.Tanh():
-                    waiting.append(layer.compute)
+                    deferred.append(layer.compute)
                 case layers.Pool():
                     x = layer(x)
                 case _:
-                    x = layer(settled(x))
-        return settled(x)
+                    x = layer(apply_deferred(x))
+        return apply_deferred(x)
 
     @nn.nowrap
     def _network_for(self, x: jax.Array) -> Network:
@@ -167,10 +167,10 @@ def normalise(pixels: jax.Array, preprocessing: Preprocessing) -> jax.Array:
 
 def init_weights(network: Network, key: jax.Array, initializer: str = "he") -> Weights:
     """The trunk and the head have a key each, so that a change to one leaves the other's weights as they were."""
-    module, edge = AlexNet(network, initializer=initializer), network.trunk_nodes[-1].name
+    module, trunk_end = AlexNet(network, initializer=initializer), network.trunk_nodes[-1].name
     image, (trunk_key, head_key) = jnp.zeros((1, *network.nodes[0].input), "float32"), jax.random.split(key)
-    features, trunk = module.init_with_output(trunk_key, image, until=edge)
-    head = module.init(head_key, features, after=edge)
+    features, trunk = module.init_with_output(trunk_key, image, until=trunk_end)
+    head = module.init(head_key, features, after=trunk_end)
     weights = Weights(*({**trunk.get(kind, {}), **head.get(kind, {})} for kind in ("params", "batch_stats")))
     return jax.tree.map(lambda x: x.astype(jnp.float32), nn.unbox(weights))
 

@@ -16,7 +16,7 @@ class Placement:
         return x
 
     def with_neighbours(self, x: jax.Array, reach: int) -> jax.Array:
-        """`x` with `reach` more channels on each side. Only asked when the channels are shared."""
+        """`x` with `reach` more channels on each side. Called only when the channels are shared."""
         raise NotImplementedError
 
     def dense(self, x: jax.Array, kernel: jax.Array, first: bool, last: bool) -> jax.Array:

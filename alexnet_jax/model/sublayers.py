@@ -29,7 +29,7 @@ class Training:
     """What a training pass knows and inference does not."""
 
     key: jax.Array | None  # for dropout
-    places: jax.Array  # each example's place in the step's global batch
+    example_ids: jax.Array  # each example's index in the step's global batch
     frozen: frozenset[str] = field(default=frozenset(), metadata={"static": True})  # their statistics stay as they are
 
 
@@ -108,7 +108,7 @@ class BatchNorm(Sublayer):
         if training and self.name not in training.frozen and not self.is_initializing():
             mean = self._batch_mean(wide)
             var = self._batch_mean(jnp.square(wide - stop_gradient(mean)))
-            count = len(training.places) * math.prod(self.node.input[:-1])
+            count = len(training.example_ids) * math.prod(self.node.input[:-1])
             self.mean.value += STATS_MOMENTUM * (mean - self.mean.value)
             self.var.value += STATS_MOMENTUM * (var * count / max(count - 1, 1) - self.var.value)
         scale = self.scale * jax.lax.rsqrt(var + self.node.layer.epsilon)
@@ -153,5 +153,5 @@ class Stateless(Sublayer):
         key = jax.random.fold_in(training.key, (network.head_nodes + network.trunk_nodes).index(node))
         pixels = jnp.arange(math.prod(node.output[:-1]))[:, None]
         units = (pixels * node.output[-1] + placement.units(x.shape[-1], node)).ravel()
-        examples = training.places[placement.examples(len(x), node)]
+        examples = training.example_ids[placement.examples(len(x), node)]
         return dropout(x.reshape(len(x), -1), rate, key, examples, units).reshape(x.shape)

@@ -27,6 +27,6 @@ def runs_ahead() -> bool:
     return jax.default_backend() != "cpu"
 
 
-def paced[T](result: T) -> T:
+def wait_on_cpu[T](result: T) -> T:
     """`result`, which is ready unless the back end runs ahead."""
     return result if runs_ahead() else jax.block_until_ready(result)

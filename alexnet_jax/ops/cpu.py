@@ -17,7 +17,7 @@ FEW_CHANNELS = 16  # below this, transforming the result costs more than the pla
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int, edges: tuple[int, int], groups: int) -> jax.Array:
-    """A first layer gives float32 whatever it takes: bfloat16 would be both slower and coarser there."""
+    """Chooses the algorithm. Those for a first layer always give float32: bfloat16 is slower and coarser there."""
     if stride > 1 and len(kernel) > stride * (TILE - 2):  # a Winograd tile would give too few outputs
         return jnp.moveaxis(reference.convolve(jnp.moveaxis(x, 2, 0), kernel, stride, edges, groups), 0, 2)
     if groups > 1:
@@ -46,12 +46,12 @@ def lrn(x: jax.Array, k: float, scale: float, towers: int) -> jax.Array:
 
 
 def _padded(x: jax.Array) -> jax.Array:
-    """Written out, so that the loops which read it have no edges to test for."""
+    """A padded copy in memory, so that the loops which read it need no bounds checks."""
     return lax.optimization_barrier(jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(REACH, REACH)]))
 
 
 def _neighbours(padded: jax.Array, towers: int) -> list[jax.Array]:
-    """Each channel's five, with zeros beyond its tower. In float32: bfloat16 would round a small sum away beside k."""
+    """The five shifted slices, zero beyond a tower's edge. In float32, since bfloat16 would lose a small sum in k."""
     channels = padded.shape[-1] - 2 * REACH
     tower = np.arange(-REACH, channels + REACH) // (channels // towers)
     windows = [np.s_[..., i : i + channels] for i in range(2 * REACH + 1)]
@@ -59,7 +59,7 @@ def _neighbours(padded: jax.Array, towers: int) -> list[jax.Array]:
 
 
 def _terms(padded: jax.Array, k: float, scale: float, towers: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """x, base^-0.75 and base^-1. Computing them in each pass is quicker than reading them from memory."""
+    """x, base^-0.75 and 1 / base, for base = k + scale × Σ x². Recomputing them is quicker than storing them."""
     near = _neighbours(padded, towers)
     root = lax.rsqrt(k + scale * sum(x * x for x in near))
     return near[REACH], root * lax.sqrt(root), root * root
@@ -74,9 +74,9 @@ def _lrn_forward(x: jax.Array, k: float, scale: float, towers: int) -> tuple[jax
 def _lrn_backward(k: float, scale: float, towers: int, padded: jax.Array, g: jax.Array) -> tuple[jax.Array]:
     padded, g = lax.optimization_barrier((padded, g))
     x, factor, inverse = _terms(padded, k, scale, towers)
-    pull, padded = lax.optimization_barrier(((g * x * factor * inverse).astype(g.dtype), padded))
+    through_base, padded = lax.optimization_barrier(((g * x * factor * inverse).astype(g.dtype), padded))
     x, factor, _ = _terms(padded, k, scale, towers)
-    dx = g * factor - 1.5 * scale * x * sum(_neighbours(_padded(pull), towers))
+    dx = g * factor - 1.5 * scale * x * sum(_neighbours(_padded(through_base), towers))
     return (dx.astype(g.dtype),)
 
 

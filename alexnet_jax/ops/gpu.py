@@ -41,7 +41,7 @@ def lrn(x: jax.Array, k: float, scale: float, towers: int) -> jax.Array:
 
 
 def _terms(x: jax.Array, k: float, scale: float, towers: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """x, base^-0.75 and base^-1."""
+    """x, base^-0.75 and 1 / base, for base = k + scale × Σ x²."""
     x = widened(x)
     root = lax.rsqrt(k + scale * reference.window_sum(x * x, towers))
     return x, root * lax.sqrt(root), root * root
@@ -54,8 +54,8 @@ def _lrn_forward(x: jax.Array, k: float, scale: float, towers: int) -> tuple[jax
 def _lrn_backward(k: float, scale: float, towers: int, x: jax.Array, g: jax.Array) -> tuple[jax.Array]:
     x, g = lax.optimization_barrier((x, g))
     wide, factor, inverse = _terms(x, k, scale, towers)
-    pull = reference.window_sum(g * wide * factor * inverse, towers)
-    return ((g * factor - 1.5 * scale * wide * pull).astype(g.dtype),)
+    through_base = reference.window_sum(g * wide * factor * inverse, towers)
+    return ((g * factor - 1.5 * scale * wide * through_base).astype(g.dtype),)
 
 
 lrn.defvjp(_lrn_forward, _lrn_backward)

@@ -35,11 +35,11 @@ REFERENCE = Kernels("NHWC", reference.convolve, reference.max_pool, reference.lr
 GPU = Kernels("NHWC", gpu.convolve, pooling.max_pool, gpu.lrn)
 CPU = Kernels("HWNC", cpu.convolve, pooling.max_pool, cpu.lrn)
 CPU_FEW_IMAGES = replace(CPU, order="NHWC", convolve=reference.convolve)
-FEW_IMAGES = 16  # fewer cannot repay transforming the filters
+FEW_IMAGES = 16  # with fewer, transforming the filters costs more than it saves
 
 
 def choose_kernels(inference_batch: int | None = None) -> Kernels:
-    """Training never looks at the batch: the sets round differently, and meshes must agree."""
+    """The back end's kernels. In training they never depend on the batch size, so that meshes round alike."""
     if jax.default_backend() != "cpu":
         return GPU
     return CPU_FEW_IMAGES if inference_batch is not None and inference_batch < FEW_IMAGES else CPU

@@ -55,7 +55,7 @@ def _forward(x: jax.Array, size: int, stride: int, padding: int, axis: int, side
 def _backward(
     size: int, stride: int, padding: int, axis: int, side: int, winner: jax.Array, g: jax.Array
 ) -> tuple[jax.Array]:
-    """In one pass: each value asks the few windows that hold it whether it won them."""
+    """A gather, not a scatter: each input sums the gradients of the few windows in which it was the maximum."""
     cells, count, reach = -(-side // stride), g.shape[axis], (size - 1) // stride
     edges = (reach, cells - count)
     padded = lax.optimization_barrier([_pad(a, axis, edges, edges, 0) for a in (winner, g)])

@@ -12,7 +12,7 @@ def matmul(a: ArrayLike, b: ArrayLike) -> jax.Array:
 
 
 def widened(x: jax.Array) -> jax.Array:
-    """In float32 at least."""
+    """`x` in float32, unless its type is wider."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 

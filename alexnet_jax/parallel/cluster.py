@@ -80,7 +80,7 @@ def _agree_about_the_cache() -> None:
     """Keep the compilation cache only if all processes use one folder on one host.
 
     Only the first process writes to it, and on GPUs a process that compiles waits for all the others to autotune
-    their share. So each program must be found by all or by none. Across hosts even a shared folder cannot promise
+    their share. So all must find a program there, or none. Across hosts even a shared folder cannot promise
     that, since a program's key includes the host's library versions and flags.
     """
 
@@ -90,24 +90,29 @@ def _agree_about_the_cache() -> None:
 
     enabled = jax.config.jax_enable_compilation_cache
     use_cache(False)  # asking the others compiles a program too
-    places = _everyones_text(f"{socket.gethostname()} {jax.config.jax_compilation_cache_dir} {enabled}")
+    places = _allgather_hash(f"{socket.gethostname()} {jax.config.jax_compilation_cache_dir} {enabled}")
     use_cache(enabled and len(set(places)) == 1)
 
 
 def host_ids() -> list[int]:
     """For each process, a number that those on the same host share."""
-    return _everyones_text(socket.gethostname())
+    return _allgather_hash(socket.gethostname())
 
 
-def _everyones_text(text: str) -> list[int]:
-    return everyones(zlib.crc32(os.fsencode(text)) >> 1)
+def _allgather_hash(text: str) -> list[int]:
+    return allgather(zlib.crc32(os.fsencode(text)) >> 1)
 
 
-def everyones(value: int) -> list[int]:
-    """Each process's `value`. It returns once all have called it, so it is also a barrier."""
+def allgather(value: int) -> list[int]:
+    """Each process's `value`. All must call it."""
     if jax.process_count() == 1:
         return [value]
     return multihost_utils.process_allgather(np.int32(value)).tolist()
+
+
+def barrier() -> None:
+    """Returns once every process has called it."""
+    allgather(0)
 
 
 def wait_for_everyone(name: str) -> None:

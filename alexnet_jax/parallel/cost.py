@@ -62,7 +62,7 @@ class Cost:
         return 2 * self.memory_per_device
 
 
-def predict(
+def predict_cost(
     network: Network,
     layout: Layout,
     batch: int,
@@ -98,7 +98,7 @@ def _bandwidth(axes: tuple[str, ...], layout: Layout, hardware: Hardware) -> flo
     span = layout.model * (layout.data if "data" in axes else 1)
     if span <= hardware.per_host:
         return 1e9 * hardware.link_gbytes
-    rings = 1 if "model" in axes else min(layout.model, hardware.per_host)  # that leave a host side by side
+    rings = 1 if "model" in axes else min(layout.model, hardware.per_host)  # which share a host's network
     return 1e9 * min(hardware.link_gbytes, hardware.network_gbytes / rings)
 
 

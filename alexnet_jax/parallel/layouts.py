@@ -29,22 +29,22 @@ class Layout(Placement):
     model: int = 1
     wire: str = "float32"  # the type in which activations travel
 
-    def real(self, *axes: str) -> tuple[str, ...]:
-        """Those with more than one device: XLA would copy an array to sum it over the others."""
+    def nontrivial(self, *axes: str) -> tuple[str, ...]:
+        """The axes that have more than one device. XLA would copy an array to sum it over an axis of one."""
         return tuple(axis for axis in axes if getattr(self, axis) > 1)
 
     @property
     def batch_axes(self) -> tuple[str, ...]:
         """What the images are split over."""
-        return self.real("data", "model")
+        return self.nontrivial("data", "model")
 
     def output_spec(self, node: Node) -> P:
         """Where a layer's output lives."""
-        return P(self.real("data", "model") if node.name == CLASSIFIER else self.batch_axes)
+        return P(self.nontrivial("data", "model") if node.name == CLASSIFIER else self.batch_axes)
 
     def copies(self, spec: P) -> tuple[str, ...]:
         """The axes along which an array with this spec is repeated."""
-        return self.real(*(axis for axis in ("data", "model") if axis not in spec))
+        return self.nontrivial(*(axis for axis in ("data", "model") if axis not in spec))
 
     def spec(self, node: Node, name: str) -> P:
         """Where a layer's parameter or statistic lives."""
@@ -86,7 +86,7 @@ class Hybrid(Layout):
     def dense(self, x: jax.Array, kernel: jax.Array, first: bool, last: bool) -> jax.Array:
         if not last:
             return self.hidden_product(x, kernel, first)
-        # The classifier is split by input units, so any class count works and the logits go home.
+        # The classifier is split by its inputs, so any class count works and each device gets its own logits.
         partial = matmul(self.by_units(x) if first else x, kernel)  # (n, U/K) @ (U/K, C)
         return self.send(lax.psum_scatter, partial, tiled=True)  # (b, C)
 
@@ -98,7 +98,7 @@ class Hybrid(Layout):
         return self.hidden_kernel if name == "kernel" else P("model")
 
     def output_spec(self, node: Node) -> P:
-        return P(self.real("data"), "model") if node.hidden else super().output_spec(node)
+        return P(self.nontrivial("data"), "model") if node.hidden else super().output_spec(node)
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class Towers(Column):
 
     @property
     def batch_axes(self) -> tuple[str, ...]:
-        return self.real("data")
+        return self.nontrivial("data")
 
     def output_spec(self, node: Node) -> P:
         return super().output_spec(node) if node.in_head else P(self.batch_axes, None, None, "model")

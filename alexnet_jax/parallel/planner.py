@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from alexnet_jax.config import Mesh
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import BatchNorm, Conv, Custom, Dense, Network
-from alexnet_jax.parallel.cost import Cost, Hardware, predict
+from alexnet_jax.parallel.cost import Cost, Hardware, predict_cost
 from alexnet_jax.parallel.layouts import LAYOUTS, Hybrid, Layout, Rounds, Towers, make_layout
 
 
@@ -24,24 +24,28 @@ class Plan(Candidate):
     cost: Cost
 
 
-def candidates(network: Network, wish: Mesh, devices: int, batch: int, precision: str) -> list[Candidate]:
-    """Every valid layout and mesh shape that `wish` leaves open. If there is none, the error says why."""
+def candidates(network: Network, requested: Mesh, devices: int, batch: int, precision: str) -> list[Candidate]:
+    """Every valid layout and mesh shape that `requested` leaves open. If there is none, the error says why."""
     check_batch(batch, devices)
-    if wish.model and devices % wish.model:
+    if requested.model and devices % requested.model:
         raise UserError(
-            f"--mesh.model {wish.model} does not divide the {devices} device(s) here. "
+            f"--mesh.model {requested.model} does not divide the {devices} device(s) here. "
             f"Use one of {_divisors(devices)}, or simulate more with --fake-devices."
         )
-    kinds = LAYOUTS if wish.layout == "auto" else {_name(wish.layout): LAYOUTS.get(wish.layout, wish.layout)}
+    kinds = (
+        LAYOUTS
+        if requested.layout == "auto"
+        else {_name(requested.layout): LAYOUTS.get(requested.layout, requested.layout)}
+    )
     if not all(isinstance(kind, type) and issubclass(kind, Layout) for kind in kinds.values()):
-        raise UserError(f"{_name(wish.layout)} is not a layout. Give a subclass of alexnet_jax.Hybrid or Layout.")
-    if wish.update_every_round and not all(issubclass(kind, Rounds) for kind in kinds.values()):  # type: ignore[arg-type]
+        raise UserError(f"{_name(requested.layout)} is not a layout. Give a subclass of alexnet_jax.Hybrid or Layout.")
+    if requested.update_every_round and not all(issubclass(kind, Rounds) for kind in kinds.values()):  # type: ignore[arg-type]
         raise UserError("--mesh.update-every-round needs rounds: add --mesh.layout broadcast or exchange.")
     found, objections = [], []
     for name, kind in kinds.items():
-        for model in [wish.model] if wish.model else _divisors(devices)[::-1]:
-            shape = devices // model, model, wish.wire or precision
-            if objection := _objection(network, kind(*shape), batch // devices, wish.update_every_round):  # type: ignore[operator]
+        for model in [requested.model] if requested.model else _divisors(devices)[::-1]:
+            shape = devices // model, model, requested.wire or precision
+            if objection := _objection(network, kind(*shape), batch // devices, requested.update_every_round):  # type: ignore[operator]
                 objections.append(f"The {name} layout {objection}.")
             else:
                 found.append(Candidate(name, make_layout(kind, *shape)))
@@ -52,30 +56,34 @@ def candidates(network: Network, wish: Mesh, devices: int, batch: int, precision
 
 
 def rank(
-    network: Network, wish: Mesh, devices: int, batch: int, precision: str, hardware: Hardware, accumulate: int = 1
+    network: Network, requested: Mesh, devices: int, batch: int, precision: str, hardware: Hardware, accumulate: int = 1
 ) -> list[Plan]:
     """The candidates with their costs, the quickest first."""
     plans = []
-    for each in candidates(network, wish, devices, batch, precision):
-        passes = each.layout.model if wish.update_every_round else 1
-        cost = predict(network, each.layout, batch, precision, hardware, passes, accumulate)
+    for each in candidates(network, requested, devices, batch, precision):
+        passes = each.layout.model if requested.update_every_round else 1
+        cost = predict_cost(network, each.layout, batch, precision, hardware, passes, accumulate)
         plans.append(Plan(each.name, each.layout, cost))
     return sorted(plans, key=lambda plan: plan.cost.predicted_seconds)
 
 
 def compare(
-    network: Network, wish: Mesh, devices: int, batch: int, precision: str, hardware: Hardware, accumulate: int = 1
+    network: Network, requested: Mesh, devices: int, batch: int, precision: str, hardware: Hardware, accumulate: int = 1
 ) -> list[Plan]:
-    """`rank`, with the plans that `wish` rules out too. Those of other layouts update once a step."""
-    others = Mesh(wire=wish.wire)
-    plans = (rank(network, mesh, devices, batch, precision, hardware, accumulate) for mesh in (others, wish))
+    """`rank`, with the plans that `requested` rules out too. Those of other layouts update once a step."""
+    others = Mesh(wire=requested.wire)
+    plans = (rank(network, mesh, devices, batch, precision, hardware, accumulate) for mesh in (others, requested))
     return sorted({str(plan): plan for each in plans for plan in each}.values(), key=lambda p: p.cost.predicted_seconds)
 
 
-def is_pinned(plan: Plan, wish: Mesh) -> bool:
-    """Whether `wish` names a layout or a model axis, and this plan has it."""
-    matches = _name(wish.layout) in ("auto", plan.name)
-    return (wish.layout, wish.model) != ("auto", None) and matches and wish.model in (None, plan.layout.model)
+def is_pinned(plan: Plan, requested: Mesh) -> bool:
+    """Whether `requested` names a layout or a model axis, and this plan has it."""
+    matches = _name(requested.layout) in ("auto", plan.name)
+    return (
+        (requested.layout, requested.model) != ("auto", None)
+        and matches
+        and requested.model in (None, plan.layout.model)
+    )
 
 
 def _name(layout: str | type) -> str:

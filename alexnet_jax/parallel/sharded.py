@@ -47,6 +47,10 @@ class Sharded:
     def on(self, spec: P) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
 
+    def replicate(self, array: Any) -> jax.Array:
+        """On every device, from a copy that every process has."""
+        return jax.make_array_from_process_local_data(self.on(P()), np.asarray(array))
+
     @property
     def batch(self) -> P:
         return P(self.layout.batch_axes)
@@ -54,7 +58,7 @@ class Sharded:
     def specs(self, tree: Any) -> Any:
         """For weights, or anything that holds trees of their shape, such as an optimizer's state.
 
-        An array lives as the variable does whose name ends its path and whose shape it has. Any other is everywhere.
+        An array with a variable's shape, and with its name in its path, gets its spec. Any other is replicated.
         """
         nodes = {node.name: node for node in self.network.nodes if not isinstance(node.layer, Custom)}
 
@@ -91,7 +95,7 @@ class Sharded:
         )
         for (_, custom), stretch in stretches:
             nodes = tuple(stretch)
-            part = Weights(own(nodes, weights.params), own(nodes, weights.stats))
+            part = Weights(subtree(nodes, weights.params), subtree(nodes, weights.stats))
             run = partial(self._run, after, nodes[-1].name)
             if custom:  # on the global batch: inside, it would get one device's statistics and a repeated mask
                 x, changed = run(AlexNet(self.network), part, x, training)
@@ -107,7 +111,7 @@ class Sharded:
     ) -> tuple[jax.Array, Tree]:
         rngs = None
         if training and training.key is not None:  # for a user's layers. Flax falls back on "params" for any name
-            rngs = {"params": jax.random.fold_in(training.key, 2**30 + training.places[0])}
+            rngs = {"params": jax.random.fold_in(training.key, 2**30 + training.example_ids[0])}
         y, changed = module.apply(
             weights.variables, x, training or False, after=after, until=until, rngs=rngs, mutable="batch_stats"
         )
@@ -131,7 +135,7 @@ class Sharded:
         return local(weights, *inputs)
 
 
-def own(nodes: Sequence[Node], tree: Tree) -> Tree:
+def subtree(nodes: Sequence[Node], tree: Tree) -> Tree:
     """The part of a tree that belongs to these layers."""
     return {node.name: tree[node.name] for node in nodes if node.name in tree}
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 type Log = list[dict[str, Any]]  # the rows of one metrics.jsonl
-type Arm = Sequence[Log]  # runs that differ only in their seed
+type SeedLogs = Sequence[Log]  # runs that differ only in their seed
 
 COLOURS = ("#2563a8", "#d9730d", "#1f8a70", "#b5446e", "#7a5cc4", "#8a6d1d", "#3aa6c9", "#555b66")
 INK, RULE = "#5c6370", "#e6e4df"
@@ -31,7 +31,7 @@ def series(log: Log, key: str, against: str) -> np.ndarray:
     return points.T
 
 
-def over_seeds(arm: Arm, key: str, against: str) -> tuple[np.ndarray, np.ndarray]:
+def over_seeds(arm: SeedLogs, key: str, against: str) -> tuple[np.ndarray, np.ndarray]:
     """The times (points,) that every seed has reached, and the values (seeds, points) at them."""
     seeds = [points for log in arm if (points := series(log, key, against)).size]
     if not seeds:
@@ -40,7 +40,7 @@ def over_seeds(arm: Arm, key: str, against: str) -> tuple[np.ndarray, np.ndarray
     return times, np.array([np.interp(times, x, y) for x, y in seeds])
 
 
-def by_stage(arm: Arm) -> list[Arm]:
+def by_stage(arm: SeedLogs) -> list[SeedLogs]:
     """Each stage's training rows apart, since speeds and learning rates jump between them; and the evaluations."""
 
     def part(row: dict[str, Any]) -> Any:
@@ -50,7 +50,7 @@ def by_stage(arm: Arm) -> list[Arm]:
     return [[[row for row in log if part(row) == name] for log in arm] for name in parts]
 
 
-def draw(axes: Axes, arms: Sequence[Arm], keys: Sequence[str], against: str = "epoch") -> None:
+def draw(axes: Axes, arms: Sequence[SeedLogs], keys: Sequence[str], against: str = "epoch") -> None:
     """Each arm's mean in its colour, with the range shaded. A second key is dashed."""
     for index, arm in enumerate(arms):
         for (key, dashes), part in itertools.product(zip(keys, ("-", (0, (2, 1.5))), strict=False), by_stage(arm)):

@@ -17,7 +17,7 @@ type Confusions = Counter[tuple[int, int]]  # images, by true and predicted clas
 
 
 @dataclass(frozen=True)
-class Picture:
+class Card:
     source: str
     file: str
     label: int
@@ -42,7 +42,7 @@ def data_uri(pixels: np.ndarray) -> str:
 
 
 def filters(kernel: np.ndarray) -> list[str]:
-    """Each of a (size, size, 3, filters) kernel's, scaled on its own, with zero as middle grey."""
+    """Each filter of a (size, size, 3, filters) kernel as a picture, scaled on its own, with zero as middle grey."""
     scaled = kernel / np.abs(kernel).max((0, 1, 2)).clip(1e-30)
     return [data_uri(each) for each in np.moveaxis(127.5 * (scaled + 1), -1, 0).round().astype(np.uint8)]
 
@@ -52,23 +52,23 @@ def units(samples: list[Sample]) -> list[Units]:
     return [Units(name, x.shape[1], int((~x.any(0)).sum()), float(x.mean())) for name, x in layers.items()]
 
 
-def picture(sample: Sample, row: int) -> Picture:
-    top = list(zip(sample.top[row].tolist(), sample.chances[row].tolist(), strict=True))
-    return Picture(data_uri(sample.pixels(row)), sample.split.name(sample.indices[row]), int(sample.labels[row]), top)
+def picture(sample: Sample, row: int) -> Card:
+    top = list(zip(sample.top[row].tolist(), sample.probabilities[row].tolist(), strict=True))
+    return Card(data_uri(sample.pixels(row)), sample.split.name(sample.indices[row]), int(sample.labels[row]), top)
 
 
-def examples(held: Sample) -> list[Picture]:
+def examples(held: Sample) -> list[Card]:
     """The sample is in random order."""
     return [picture(held, row) for row in range(min(CARDS, len(held)))]
 
 
-def mistakes(held: Sample) -> list[Picture]:
+def mistakes(held: Sample) -> list[Card]:
     wrong = np.flatnonzero(held.top[:, 0] != held.labels)
-    surest = wrong[np.argsort(-held.chances[wrong, 0], kind="stable")]
+    surest = wrong[np.argsort(-held.probabilities[wrong, 0], kind="stable")]
     return [picture(held, row) for row in surest[:CARDS]]
 
 
-def neighbours(held: Sample, train: Sample) -> list[list[Picture]]:
+def neighbours(held: Sample, train: Sample) -> list[list[Card]]:
     """Rows of a held-out image and the training images nearest it. Each class gets one before any gets two."""
     firsts = np.unique(held.labels, return_index=True)[1]
     queries = np.argsort(~np.isin(np.arange(len(held)), firsts), kind="stable")[:QUERIES].tolist()

@@ -56,7 +56,7 @@ def shareable(page: str) -> tuple[str, dict[str, bytes]]:
 
 
 def keep_photos(folder: Path, photos: dict[str, bytes]) -> None:
-    """In place of those of an earlier page."""
+    """Writes the photos, and removes those of an earlier page."""
     for path in folder.iterdir():
         if PHOTO_FILE.fullmatch(path.name):
             path.unlink()

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from alexnet_jax.config import Config, flatten
 from alexnet_jax.console import note
-from alexnet_jax.data.dataset import Dataset
+from alexnet_jax.data.contents import Dataset
 from alexnet_jax.data.names import display_name
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.checking import Check, check_dataset

@@ -1,4 +1,4 @@
-"""One pass of a run's model over as many of its images as a moment allows."""
+"""One pass of a run's model over a sample of its images, small enough to take about a second."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from alexnet_jax.data.dataset import Split
+from alexnet_jax.data.pack import Split
 from alexnet_jax.inference.classifier import Classifier
 from alexnet_jax.inference.forward import central
 from alexnet_jax.inference.pictures import split_batches
@@ -30,7 +30,7 @@ class Sample:
     indices: np.ndarray  # (N,)
     size: int  # of the crop
     top: np.ndarray  # (N, up to 5): the likeliest classes
-    chances: np.ndarray  # theirs
+    probabilities: np.ndarray  # of those classes
     features: np.ndarray  # (N, units): what the classifier reads
     activity: dict[str, np.ndarray]  # (N, units) by layer: the share of a unit's outputs that pass a gradient
 
@@ -73,12 +73,12 @@ def _sample(model: Classifier, split: Split, indices: np.ndarray) -> Sample:
     responses = model.over(
         split_batches(split, indices, BATCH), lambda forward, *given: forward.layers(*given, names, _response)
     )
-    for _, (log_chances, *others) in responses:
-        top = top_classes(log_chances)
-        batches.append((top, np.exp(np.take_along_axis(log_chances, top, 1)), *others))
-    top, chances, features, activity = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    for _, (log_probs, *others) in responses:
+        top = top_classes(log_probs)
+        batches.append((top, np.exp(np.take_along_axis(log_probs, top, 1)), *others))
+    top, probabilities, features, activity = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
     by_block = {node.block: activity[node.name] for node in _activations(network)}
-    return Sample(split, indices, network.image_size, top, chances, features, by_block)
+    return Sample(split, indices, network.image_size, top, probabilities, features, by_block)
 
 
 def _activations(network: Network) -> list[Node]:

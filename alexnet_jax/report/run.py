@@ -37,7 +37,7 @@ class Run:
 
     @property
     def stages(self) -> list[StageTiming]:
-        """Those that have begun. One on cached features may be a hundred times as fast as the next."""
+        """The stages that have begun. One on cached features may be a hundred times as fast as the next."""
         timings, before = [], {"step": 0, "seconds": 0}
         for _, stage in itertools.groupby((r for r in self.log if "images_per_second" in r), lambda r: r["stage"]):
             rows = list(stage)

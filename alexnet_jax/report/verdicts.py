@@ -56,7 +56,7 @@ def read_arm(folders: Sequence[Path]) -> Arm:
 
 
 def scale(folder: Path) -> str:
-    """Of a run, in words."""
+    """A run's size, in words."""
     record = read_record(folder)
     config, parameters = record.config, sum(node.size for node in record.network.nodes)
     return (

@@ -21,7 +21,7 @@ from alexnet_jax.parallel import cluster
 from alexnet_jax.runs.opening import in_turn
 from alexnet_jax.runs.resuming import refuse_changes, refuse_other_run
 from alexnet_jax.runs.settle import settle
-from alexnet_jax.runs.summary import describe, describe_results
+from alexnet_jax.runs.summary import describe_results, describe_run
 from alexnet_jax.store import folder as files
 from alexnet_jax.store.checkpoints import prove_checkpoints
 from alexnet_jax.store.seen import write_seen
@@ -85,7 +85,7 @@ def fit(
             if first:
                 stack.enter_context(files.claimed(job.folder))
                 _reopen(job)
-            cluster.everyones(0)
+            cluster.barrier()
         if files.is_finished(job.folder):
             note(f"{job.folder} is finished.")
         elif not _train(job, first):
@@ -99,7 +99,7 @@ def fit(
 
 
 def _reopen(job: Job) -> None:
-    """Looks again, now that the folder is locked: another run may have used it while this one packed."""
+    """Checks the folder again, now that the folder is locked: another run may have used it while this one packed."""
     if earlier := files.earlier_run(job.folder):
         refuse_changes(job.folder, earlier, job.config)
         refuse_other_run(job.folder, earlier, job.record)
@@ -114,7 +114,7 @@ def _reopen(job: Job) -> None:
 
 
 def _train(job: Job, first: bool) -> bool:
-    describe(job)
+    describe_run(job)
     with handling_stops(stop_now):
         if not files.checkpoint_steps(job.folder):
             prove_checkpoints(job.folder, job.sharded.on(P()))
@@ -136,14 +136,13 @@ def _write_beginning(job: Job) -> None:
 
 
 def _packs(job: Job) -> list[Path]:
-    """Those that the run reads."""
-    return (
-        list(dict.fromkeys(split.path.parent for split in job.data.splits.values() if split.path)) if job.data else []
-    )
+    """The folders of the packs that the run reads."""
+    splits = job.data.splits.values() if job.data else ()
+    return list(dict.fromkeys(split.path.parent for split in splits if split.path))
 
 
 def _report(job: Job) -> None:
-    """Unless the page is up to date: a kill may have come between the model and its page."""
+    """Writes the report unless it is up to date. A kill may have come between the model and its page."""
     page, model = job.folder / files.REPORT, job.folder / files.MODEL
     if page.exists() and page.stat().st_mtime >= model.stat().st_mtime:
         return

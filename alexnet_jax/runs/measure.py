@@ -21,7 +21,7 @@ from alexnet_jax.training.job import Job
 from alexnet_jax.training.signals import Stops
 from alexnet_jax.training.stages import plan_stages
 from alexnet_jax.training.start import first_weights
-from alexnet_jax.training.step import RATES, Controls
+from alexnet_jax.training.step import RATES
 
 TIMED_STEPS = 5
 
@@ -47,10 +47,9 @@ def step_seconds(job: Job) -> float:
     """The median of a few steps of the last stage, on noise."""
     stage, times = plan_stages(job)[-1], []
     inputs, shardings = noise(job, stage), job.sharded.shardings(stage.step.state_shapes)
-    state = jax.jit(stage.step.begin, out_shardings=shardings)(first_weights(job, Stops(cluster.everyones)))
+    state = jax.jit(stage.step.begin, out_shardings=shardings)(first_weights(job, Stops(cluster.allgather)))
     step, batch = stage.step.trace(inputs.cut, inputs.shapes).lower().compile(), next(inputs.start(0)).result()
-    requests = jax.make_array_from_callback((job.sharded.mesh.size,), stage.step.each, lambda _: np.int32([0]))
-    controls, tally = Controls(np.uint32(0), np.zeros(RATES, np.float32), requests), stage.step.blank_tally()
+    controls, tally = stage.step.controls(0, np.zeros(RATES, np.float32)), stage.step.blank_tally()
     with scratch_kept():
         for _ in range(1 + TIMED_STEPS):
             start = time.perf_counter()

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 from alexnet_jax.config import Config, Input, Schedule, flag
-from alexnet_jax.data.dataset import Dataset, open_dataset, open_validation, reopen_dataset
+from alexnet_jax.data.contents import Dataset
+from alexnet_jax.data.dataset import open_dataset, open_validation, reopen_dataset
 from alexnet_jax.data.memory import in_memory_split, is_in_memory, open_in_memory
 from alexnet_jax.errors import UserError
 from alexnet_jax.parallel.cluster import host_ids, wait_for_everyone
@@ -57,7 +58,7 @@ def _refuse_options_for_files(input: Input) -> None:
 
 
 def in_turn[T](work: Callable[[], T]) -> T:
-    """The first process, then the first of each other host, then the rest.
+    """Runs `work` in the first process, then in the first of each other host, and then in the rest.
 
     So one packs or downloads for all who share its disk, even where locks do not reach from host to host.
     """

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from alexnet_jax.config import Config
-from alexnet_jax.errors import UserError
+from alexnet_jax.errors import Diverged, UserError
 from alexnet_jax.parallel import cluster
 from alexnet_jax.training.signals import Stopped, handling_stops
 
@@ -63,7 +63,7 @@ def run_processes(task: Callable[[Config], Any], config: Config) -> Any:
         answers = [json.loads(path.read_text()) for path in sorted(Path(scratch).glob("[0-9]*"))]
     for answer in answers:
         if "error" in answer:
-            raise UserError(answer["error"])
+            raise (Diverged if answer["diverged"] else UserError)(answer["error"])
     if signals:
         raise Stopped(signals[0])
     for index, status in enumerate(statuses):

@@ -36,7 +36,7 @@ def refuse_changes(folder: Path, earlier: Record, wanted: Config) -> None:
     if "steps" in changes and by_epochs and old["epochs"] != new["epochs"]:
         changes[changes.index("steps")] = "epochs"  # which is what was typed
     elif "batch_size" in changes and "steps" in changes:
-        changes.remove("steps")  # which may only follow from it
+        changes.remove("steps")  # they may differ only because the batch size does
     if changes:
         listed = ", ".join(f"{flag(name)} {_typed(old.get(name))} (now {_typed(new.get(name))})" for name in changes)
         extend = "add --extend to go on for longer, " if longer and changes in (["steps"], ["epochs"]) else ""
@@ -44,7 +44,7 @@ def refuse_changes(folder: Path, earlier: Record, wanted: Config) -> None:
 
 
 def refuse_other_run(folder: Path, earlier: Record, wanted: Record) -> None:
-    """What two equal configs may still differ in."""
+    """Refuses other images or other rounds, in which runs with equal configs may still differ."""
     if earlier.fingerprint != wanted.fingerprint:
         given = f"--data {wanted.config.data} holds" if wanted.config.data else "these"
         raise UserError(f"{folder} was trained or validated on other images than {given}. Choose another --out.")
@@ -61,6 +61,6 @@ def _sees_its_batch(network: Network) -> bool:
 
 
 def _typed(value: Any) -> str:
-    """As on the command line."""
+    """A value as it is typed on the command line."""
     text = " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
     return text if len(text) < 300 else f"{text[:300]}…"

@@ -9,7 +9,7 @@ import jax
 
 from alexnet_jax.config import Config, Preprocessing, override, refuse_idle_fields
 from alexnet_jax.console import note
-from alexnet_jax.data.dataset import Dataset
+from alexnet_jax.data.contents import Dataset
 from alexnet_jax.data.memory import short_side
 from alexnet_jax.data.order import choose_stripes
 from alexnet_jax.errors import UserError
@@ -20,7 +20,7 @@ from alexnet_jax.model.trained import Trained
 from alexnet_jax.model.variants import DEFAULT, as_variant
 from alexnet_jax.ops.backend import cpu_has_bfloat16
 from alexnet_jax.ops.kernels import choose_kernels
-from alexnet_jax.parallel.cluster import everyones, host_ids
+from alexnet_jax.parallel.cluster import allgather, host_ids
 from alexnet_jax.parallel.cost import HARDWARE, Hardware
 from alexnet_jax.parallel.planner import candidates, check_batch, rank
 from alexnet_jax.parallel.sharded import Sharded, make_mesh
@@ -29,7 +29,7 @@ from alexnet_jax.runs.resuming import refuse_changes, refuse_other_run
 from alexnet_jax.store.folder import Record, Resolved, checked_path, earlier_run
 from alexnet_jax.store.models import read_model
 from alexnet_jax.training.job import Job
-from alexnet_jax.training.stages import check_stages, stage_ends
+from alexnet_jax.training.stages import check_functions, check_stages, stage_ends
 from alexnet_jax.training.start import check_edits, check_inherited, choose_colours, choose_network, choose_resize
 
 IMAGENET_IMAGES = 1_281_167  # `synthetic` has as many
@@ -46,6 +46,7 @@ def settle(
     """`images` are data in memory, in place of `config.data`. What can be refused without the data is refused first."""
     folder = run_folder(config)
     _check_needs(config, len(devices), has_data=images is not None or config.data is not None)
+    check_functions(config)
     if images is not None and not (
         config.model.image_size or as_variant(config.model.variant).image_size or config.init
     ):
@@ -128,7 +129,7 @@ def _fingerprint(data: Dataset | None) -> str:
 
 
 def _spelled_out(config: Config, val: Any) -> Config:
-    """With what its other fields imply, and with a path to the data that holds from anywhere."""
+    """The config with the defaults that depend on its other fields, and with an absolute path to the data."""
     changes: dict[str, Any] = {}
     if config.data and (path := Path(config.data).expanduser()).exists():
         changes["data"] = str(path.absolute())
@@ -137,12 +138,12 @@ def _spelled_out(config: Config, val: Any) -> Config:
     if val is not None and config.input.val_fraction:
         raise UserError("--input.val-fraction would have no effect, since val gives the validation images.")
     if config.data and config.input.val_fraction is None and (val is not None or watches_plateaus(config)):
-        changes["input.val_fraction"] = 0.1 if val is None else 0.0  # test images must not steer the rate
+        changes["input.val_fraction"] = 0.1 if val is None else 0.0  # test images must not set the learning rate
     return override(config, changes)
 
 
 def _with_length(config: Config, examples: int) -> tuple[Config, int, int]:
-    """The config with its batch size and steps, and those two."""
+    """The config with its batch size and steps filled in; the batch size; and the steps."""
     batch = config.batch_size or config.reference_batch
     steps = config.steps or max(len(config.stages), round(config.epochs * examples / batch))
     return replace(config, batch_size=batch, steps=steps), batch, steps
@@ -185,10 +186,10 @@ def _check_mesh(config: Config, network: Network, devices: int) -> None:
     candidates(network, config.mesh, devices, batch, "float32")
 
 
-def choose_precision(wish: str | None) -> str:
-    if wish not in (None, "fastest"):
-        return str(wish)
-    quicker = jax.default_backend() != "cpu" or (wish == "fastest" and all(everyones(cpu_has_bfloat16())))
+def choose_precision(requested: str | None) -> str:
+    if requested not in (None, "fastest"):
+        return str(requested)
+    quicker = jax.default_backend() != "cpu" or (requested == "fastest" and all(allgather(cpu_has_bfloat16())))
     return "bfloat16" if quicker else "float32"
 
 

@@ -14,7 +14,7 @@ import jax
 from alexnet_jax import allocator
 from alexnet_jax.config import Config, changed, load_config, own_objects
 from alexnet_jax.console import console, note
-from alexnet_jax.errors import UserError, users_code
+from alexnet_jax.errors import Diverged, UserError, users_code
 from alexnet_jax.files import atomic
 from alexnet_jax.model.module import AlexNet
 from alexnet_jax.parallel import cluster
@@ -97,13 +97,13 @@ def _runs(base: Config, arm: str, changes: Changes, rate: float, seeds: int, fol
     config = changed(changed(base, changes), {"steps": QUICK_STEPS} if quick else {})
     if config.stop_at:
         raise UserError("A study compares finished runs. Leave out --stop-at, and pause it with Ctrl-C.")
-    own = own_objects(config)  # whose text may hold an address, so the arm's name stands for them
+    own = own_objects(config)  # their repr may hold a memory address, so the arm's name stands for them
     folder /= _spelled({key: arm if key in own else value for key, value in changes.items()})
     return [replace(config, seed=n, out=str(folder / f"seed-{n}")) for n in range(config.seed, config.seed + seeds)]
 
 
 def _spelled(changes: Changes) -> str:
-    """As a folder's name, which has at most 255 bytes."""
+    """The changes as a folder's name, which may have at most 255 bytes."""
     words = quote(",".join(f"{key}={changes[key]}" for key in sorted(changes)).replace(" ", ""), "=,") or "base"
     return words if len(words) <= 255 else f"{words[:240]}-{zlib.crc32(words.encode()):08x}"
 
@@ -153,9 +153,7 @@ def _train(config: Config) -> None:
     """A run that diverges is a result, so the study goes on."""
     try:
         train(config)
-    except UserError as error:
-        if "the run has diverged" not in str(error):  # from other processes, only an error's words come back
-            raise
+    except Diverged:
         note("The run has diverged. The table will say so.")
 
 

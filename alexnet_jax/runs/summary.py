@@ -18,7 +18,7 @@ from alexnet_jax.training.folds import FOLDS
 from alexnet_jax.training.job import Job
 
 
-def describe(job: Job) -> None:
+def describe_run(job: Job) -> None:
     network, layout, config = job.record.network, job.plan.layout, job.config
     if job.data:
         note(

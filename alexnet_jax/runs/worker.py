@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 
 from alexnet_jax.config import override
-from alexnet_jax.errors import UserError
+from alexnet_jax.errors import Diverged, UserError
 from alexnet_jax.files import atomic
 from alexnet_jax.parallel.cluster import join_local, leave_soon
 from alexnet_jax.runs.processes import STOPPED, Orders
@@ -38,7 +38,7 @@ def main() -> None:
         leave_soon(STOPPED)
         sys.exit(STOPPED)
     except (UserError, OSError) as error:
-        answer(error=str(error))
+        answer(error=str(error), diverged=isinstance(error, Diverged))
         os._exit(1)  # a normal exit would wait for the others
     except Exception:
         traceback.print_exc()

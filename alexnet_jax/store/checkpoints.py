@@ -21,7 +21,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from alexnet_jax.console import note
-from alexnet_jax.errors import UserError
+from alexnet_jax.errors import Diverged, UserError
 from alexnet_jax.model.layers import Network
 from alexnet_jax.model.module import weight_shapes
 from alexnet_jax.model.trained import Weights
@@ -61,7 +61,7 @@ def prove_checkpoints(folder: Path, sharding: jax.sharding.Sharding) -> None:
 
 
 def best_weights(folder: Path, network: Network) -> Weights:
-    """Of an unfinished run, on the host: those that did best on its validation images, or else its newest."""
+    """An unfinished run's weights, on the host: those that did best on validation, or else its newest."""
     host = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], ("data",)), jax.P())
     shapes = jax.tree.map(lambda x: x.update(sharding=host), weight_shapes(network))
     with open_checkpoints(folder, writing=False) as checkpoints:
@@ -69,7 +69,7 @@ def best_weights(folder: Path, network: Network) -> Weights:
 
 
 class Checkpoints:
-    """Keeps the newest two, so that a damaged one has a stand-in. Each holds the best weights up to its step."""
+    """Keeps the newest two, in case one is damaged. Each holds the best weights up to its step."""
 
     def __init__(self, folder: Path, writing: bool) -> None:
         self.folder, self.writing, self.anchor = folder, writing, Anchor(folder)
@@ -93,7 +93,7 @@ class Checkpoints:
         trees = {name: arrays for name, tree in trees.items() if (arrays := _by_name(tree))}
         sums, finite = jax.device_get(_summarise(trees))
         if not finite:
-            raise UserError(
+            raise Diverged(
                 f"The weights are not finite after step {step}. Choose another --out, and lower --learning-rate."
             )
         checked = counters | {"checksums": {name: int(value) for name, value in sums.items()}}
@@ -148,7 +148,7 @@ class Checkpoints:
         return self.restore(step, "average" if "average" in self.counters(step)["checksums"] else "weights", shapes)
 
     def newest[T](self, read: Callable[[int], T]) -> T:
-        """`read` of the newest checkpoint that is whole."""
+        """`read(step)` for the newest checkpoint that is not damaged."""
         for step in checkpoint_steps(self.folder):
             try:
                 return read(step)
@@ -161,15 +161,15 @@ class Checkpoints:
         raise UserError(f"{self.folder} has no whole checkpoint. Train into another --out.")
 
     def _set_aside(self, step: int) -> None:
-        """Out of the way of the next save, but not deleted: the fault may have been the reading's."""
-        if step != checkpoint_steps(self.folder)[-1]:  # without any, the next start would begin again unasked
+        """Moves a damaged checkpoint out of the next save's way. It is kept, since the read may have been at fault."""
+        if step != checkpoint_steps(self.folder)[-1]:  # with none left, the next start would silently start over
             with suppress(FileNotFoundError):  # another process has moved it
                 (self.path / str(step)).rename(self.folder / f"damaged-{step}-{int(time.time())}")
             if jax.process_count() == 1:
                 self.manager.reload()
 
     def keep_only_newest(self) -> None:
-        """A finished run needs no more to be extended."""
+        """--extend needs only the last checkpoint of a finished run."""
         with self._writing():
             for step in sorted(self.manager.all_steps())[:-1]:
                 self.manager.delete(step)
@@ -225,7 +225,7 @@ def _from_format_1(stored: list[str], wanted: dict[str, Any], read: Callable[[di
 
 
 def _handler(folder: Path) -> Any:
-    """Orbax finds the parts of an OCDBT store by a glob that it does not escape. It reads either kind anywhere."""
+    """No OCDBT under a path with `[`, `*` or `?`: Orbax finds its parts by a glob that it does not escape."""
     return ocp.PyTreeCheckpointHandler(use_ocdbt=not glob.has_magic(str(folder.resolve())), use_compression=False)
 
 

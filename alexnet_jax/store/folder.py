@@ -132,7 +132,7 @@ def earlier_run(folder: Path) -> Record | None:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """The operating system frees the lock however its holder ends. A folder that got nothing else is removed."""
+    """Makes and locks the run folder; the lock ends with the process. A new folder that stays empty is removed."""
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / LOCK).open("a") as lock:

@@ -13,7 +13,6 @@ from alexnet_jax.store.folder import MODEL, checkpoint_steps, read_description
 from alexnet_jax.weights.classes import Classes, given_names
 from alexnet_jax.weights.exports import Export, Precision, export_files, write_weights
 from alexnet_jax.weights.files import read_weights
-from alexnet_jax.weights.metadata import class_names as class_names
 
 
 def export(

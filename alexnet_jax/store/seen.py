@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from alexnet_jax.data.dataset import Dataset, Split, reopen_dataset
+from alexnet_jax.data.contents import Dataset
+from alexnet_jax.data.dataset import reopen_dataset
+from alexnet_jax.data.pack import Split
 from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
 from alexnet_jax.store.folder import CONFIG, MODEL, SEEN, SPLIT, Record, read_record, reading
@@ -30,13 +32,13 @@ def write_seen(folder: Path, digests: Mapping[str, np.ndarray], inherited_from: 
         np.savez(file, allow_pickle=False, **seen)
 
 
-def read_seen(model: str | Path | None, data: str | None = None, _heirs: tuple[Path, ...] = ()) -> Seen:
-    """Empty if the model does not say.
+def read_seen(model: str | Path | None, data: str | None = None, _visited: tuple[Path, ...] = ()) -> Seen:
+    """The digests that a MODEL trained on and held out. Empty if it has no record of them.
 
     A run of format 1 has no such file. Its data is looked for where it was, in the cache, and at `data`.
     """
     folder = run_of(model)
-    if folder is None or folder in _heirs:
+    if folder is None or folder in _visited:
         return {}
     if (folder / SEEN).exists():
         return _stored(folder)
@@ -44,7 +46,7 @@ def read_seen(model: str | Path | None, data: str | None = None, _heirs: tuple[P
         with suppress(UserError):
             record = read_record(folder)
             seen = {name: split.digests for name, split in run_data(record, place).splits.items()}
-            return _with_training(seen, _inherited(record.config.init, data, (*_heirs, folder)))
+            return _with_training(seen, _inherited(record.config.init, data, (*_visited, folder)))
     return {}
 
 
@@ -101,11 +103,11 @@ def _stored(folder: Path) -> Seen:
         raise UserError(f"{folder / SEEN} is damaged. Remove it, and the run's data is consulted instead.") from error
 
 
-def _inherited(init: str | Path | None, data: str | None = None, heirs: tuple[Path, ...] = ()) -> Seen:
+def _inherited(init: str | Path | None, data: str | None = None, visited: tuple[Path, ...] = ()) -> Seen:
     """torchvision's weights have seen ImageNet's training images, and nobody's own."""
     if init in (None, "torchvision"):
         return {}
-    return read_seen(init, data, heirs) or {"kinds": np.array(["unknown"])}
+    return read_seen(init, data, visited) or {"kinds": np.array(["unknown"])}
 
 
 def _kinds(seen: Seen) -> set[str]:

@@ -2,55 +2,31 @@
 
 import itertools
 import math
-from collections.abc import Callable, Generator
-from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import P
 
-from alexnet_jax.console import note, progress
+from alexnet_jax.console import note
 from alexnet_jax.data.order import Order
 from alexnet_jax.feed.place import choose_place, resident_bytes
-from alexnet_jax.feed.training import Feed
-from alexnet_jax.model.sublayers import Training
+from alexnet_jax.feed.training import Batches, Feed, finished
 from alexnet_jax.model.trained import Weights
-from alexnet_jax.ops.backend import compiler_options
-from alexnet_jax.parallel.sharded import Sharded
+from alexnet_jax.training.features import TABLE_STEPS, Features, FrozenTrunk
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.losses import Batch
 from alexnet_jax.training.signals import Stops
 from alexnet_jax.training.stages import PlannedStage
 from alexnet_jax.training.step import Cut
 
-type Batches = Generator[Future[Any]]  # each step's inputs, which are done once they are on the devices
-CACHED = jnp.bfloat16  # the type in which a frozen trunk's features are kept
-TABLE_STEPS = 256  # whose examples are sent at once
-
-
-@dataclass(frozen=True)
-class Features:
-    """A frozen trunk's features of a few views of each image. Every device holds them, so only rows' numbers travel."""
-
-    sharded: Sharded
-    table: dict[str, jax.Array]  # a batch, with a row for each view
-    images: np.ndarray  # each row's image
-
-    def batches(self, order: Order, first: int, rows: np.ndarray) -> Batches:
-        """The inputs from step `first` on, drawn from these rows."""
-        for base in itertools.count(first - first % TABLE_STEPS, TABLE_STEPS):
-            drawn = everywhere(self.sharded, np.int32(rows[order.examples(range(base, base + TABLE_STEPS))[0]]))
-            yield from itertools.repeat(_done((self.table, drawn)), base + TABLE_STEPS - max(base, first))
-
 
 @dataclass(frozen=True)
 class Inputs:
-    shapes: Any  # of one step's, with their shardings. The step can be compiled before anything is loaded
+    shapes: Any  # of a step's inputs, with their shardings. The step can be compiled before anything is loaded
     cut: Cut
     start: Callable[[int], Batches]  # loads what stays on the devices, and gives the inputs from that step on
     features: Callable[[], Features] | None = None  # of a stage on cached features. They are computed once
@@ -85,7 +61,7 @@ def stage_inputs(job: Job, stage: PlannedStage, feed: Feed | None, weights: Weig
 
 
 def noise(job: Job, stage: PlannedStage) -> Inputs:
-    """One batch of it, for ever."""
+    """The same batch of random images and labels at every step."""
     sharded, network = job.sharded, stage.step.sharded.network
 
     def rows(key: str, index: tuple[slice, ...]) -> np.ndarray:
@@ -95,7 +71,7 @@ def noise(job: Job, stage: PlannedStage) -> Inputs:
 
     def start(_: int) -> Batches:
         batch = {k: jax.make_array_from_callback(x.shape, x.sharding, partial(rows, k)) for k, x in shapes.items()}
-        yield from itertools.repeat(_done(batch))
+        yield from itertools.repeat(finished(batch))
 
     array = partial(jax.ShapeDtypeStruct, sharding=sharded.on(sharded.batch))
     shapes = {"image": array((job.batch, *network.nodes[0].input), np.uint8), "label": array((job.batch,), np.int32)}
@@ -103,62 +79,17 @@ def noise(job: Job, stage: PlannedStage) -> Inputs:
 
 
 def _features(job: Job, stage: PlannedStage, weights: Weights, stops: Stops) -> Inputs:
-    assert job.data is not None
-    config, sharded, crop = job.config, stage.step.sharded, stage.crop
-    count = job.record.examples * stage.cached_views
-    mirrors = (False, True) if config.augment.flip and stage.cached_views % 2 == 0 else (False,)
-    augmentation = replace(config.augment, flip=config.augment.flip and len(mirrors) == 1)
-    step, size = replace(stage.step, cached=False, augmentation=augmentation), job.batch * max(1, 128 // job.batch)
-    # One stripe, so that the first draws are whole epochs.
-    split, sharding = job.data.splits["train"], sharded.on(sharded.batch)
-    feed = Feed(split, sharding, batch=size, seed=config.seed, stripes=1, place="host", workers=config.workers)
-
-    @partial(jax.jit, out_shardings=sharded.on(P()), compiler_options=compiler_options(config.deterministic))
-    def compute(weights: Weights, inputs: Any, seed: Any, number: Any, mirror: Any) -> Batch:
-        batch = feed.cut(crop, inputs, number)
-        batch["image"] = jnp.where(mirror, batch["image"][:, :, ::-1], batch["image"])
-        training = Training(jax.random.key(seed), number * size + jnp.arange(size), step.frozen)
-        maps, _ = sharded.apply(weights, step.prepare(batch, training)["image"], training, until=step.edge)
-        return batch | {"image": maps.astype(CACHED)}
-
-    traced = compute.trace(weights, feed.shapes(crop), np.uint32(0), np.int32(0), np.False_)
-    columns = {key: ((count, *x.shape[1:]), x.dtype) for key, x in traced.out_info.items()}
-
-    @cache
-    def features() -> Features:
-        program, drawn = stops.compiled(traced), count // len(mirrors)
-        host = {key: np.empty(*column) for key, column in columns.items()}
-        with closing(feed), progress("Computing features", drawn) as advance:
-            for number, coming in zip(range(math.ceil(drawn / size)), feed.batches(crop, 0), strict=False):
-                stops.check()
-                rows = min(size, drawn - number * size)
-                for mirror in mirrors:
-                    batch = program(weights, coming.result(), np.uint32(config.seed), np.int32(number), np.bool(mirror))
-                    for key, column in host.items():
-                        column[mirror * drawn + number * size :][:rows] = np.asarray(batch[key])[:rows]
-                advance(rows)
-        images = Order(len(split), size, config.seed, 1).examples(range(math.ceil(drawn / size)))[0].ravel()[:drawn]
-        table = {key: everywhere(sharded, column) for key, column in host.items()}
-        return Features(sharded, table, np.tile(images, len(mirrors)))
+    trunk = FrozenTrunk(job, stage, weights, stops)
+    sharded, features = stage.step.sharded, cache(trunk.features)
 
     def start(first: int) -> Batches:
-        return features().batches(Order(count, job.batch, config.seed, 1), first, np.arange(count))
+        return features().batches(Order(trunk.rows, job.batch, job.config.seed, 1), first, np.arange(trunk.rows))
 
     def cut(inputs: Any, step: jax.Array) -> Batch:
         table, rows = inputs
-        return jax.lax.with_sharding_constraint({k: x[rows[step % TABLE_STEPS]] for k, x in table.items()}, sharding)
+        batch = {key: column[rows[step % TABLE_STEPS]] for key, column in table.items()}
+        return jax.lax.with_sharding_constraint(batch, sharded.on(sharded.batch))
 
     array = partial(jax.ShapeDtypeStruct, sharding=sharded.on(P()))
-    shapes = {key: array(*column) for key, column in columns.items()}, array((TABLE_STEPS, job.batch), np.int32)
-    return Inputs(shapes, cut, start, features)
-
-
-def everywhere(sharded: Sharded, array: Any) -> jax.Array:
-    """On every device, from a copy that every process has."""
-    return jax.make_array_from_process_local_data(sharded.on(P()), np.asarray(array))
-
-
-def _done(result: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(result)
-    return future
+    table = {key: array((trunk.rows, *x.shape[1:]), x.dtype) for key, x in trunk.traced.out_info.items()}
+    return Inputs((table, array((TABLE_STEPS, job.batch), np.int32)), cut, start, features)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alexnet_jax.config import Config
-from alexnet_jax.data.dataset import Dataset
+from alexnet_jax.data.contents import Dataset
 from alexnet_jax.model.trained import Trained
 from alexnet_jax.parallel.planner import Plan
 from alexnet_jax.parallel.sharded import Sharded

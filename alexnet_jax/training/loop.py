@@ -13,16 +13,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from alexnet_jax.allocator import give_back, scratch_kept
+from alexnet_jax.allocator import release_free_memory, scratch_kept
 from alexnet_jax.console import note
-from alexnet_jax.errors import UserError
+from alexnet_jax.errors import Diverged
 from alexnet_jax.feed.training import Feed
 from alexnet_jax.inference.scores import Scores
 from alexnet_jax.model.trained import Weights
 from alexnet_jax.ops.backend import runs_ahead
 from alexnet_jax.training.folds import cross_validate, needs_folds
 from alexnet_jax.training.health import Window
-from alexnet_jax.training.inputs import everywhere, open_feed, stage_inputs
+from alexnet_jax.training.inputs import open_feed, stage_inputs
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.monitor import Monitor
 from alexnet_jax.training.progress import Progress
@@ -33,11 +33,11 @@ from alexnet_jax.training.validation import Validator
 
 NOTHING, SAVE, STOP = range(3)  # what a process may ask of all, through the step
 CHECKPOINT_SECONDS = 300  # by default
-LOOK_SECONDS, MOST_UNSEEN = 0.05, 16  # the host looks at the tally about this often, and at least every so many steps
+READ_SECONDS, MOST_UNREAD = 0.05, 16  # the host reads the tally this often, and at least every so many steps
 EVALUATION_STEPS, EVALUATION_RATIO = 100, 10  # by default, at least so many steps and images trained for each scored
 
 type Compiled = Callable[..., tuple[Any, Tally]]
-type Look = tuple[int, Tally, Window, float]  # a step's number, and the tally, times and learning rate up to it
+type Readback = tuple[int, Tally, Window, float]  # a step's number, and the tally, times and learning rate up to it
 
 
 class Loop:
@@ -45,11 +45,11 @@ class Loop:
         self.job, self.progress, self.validator, self.monitor, self.stops = job, progress, validator, monitor, stops
         self.scores: dict[int, Scores] = {}  # of the watched split, by step
         self.tracing = job.config.profile
-        # Processes must look at the same steps, so this goes by the predicted time and not by a clock.
-        self.look_every = max(1, min(MOST_UNSEEN, int(LOOK_SECONDS / job.plan.cost.predicted_seconds)))
+        # Processes must read at the same steps, so this goes by the predicted time and not by a clock.
+        self.read_every = max(1, min(MOST_UNREAD, int(READ_SECONDS / job.plan.cost.predicted_seconds)))
         self.save_at = time.monotonic() + CHECKPOINT_SECONDS
         self.between_dispatches: Callable[[], None] = lambda: None
-        self.clock = 0.0  # at the last look
+        self.clock = 0.0  # when the tally was last read
 
     def run(self) -> None:
         """To the end or to --stop-at. A request to stop raises Stopped, after saving."""
@@ -80,7 +80,7 @@ class Loop:
             self.validator.compile(progress.state.weights)
         batches: Iterator[Future[Any]] = stack.enter_context(closing(inputs.start(progress.step)))
         if not stage.step.cached:
-            self.validator.promised_bytes = 0  # the training images have taken theirs
+            self.validator.promised_bytes = 0  # the training images are on the devices now
         step = self.stops.result(program)
         if self.validator.compiling:  # or it would take cores from the first steps
             self.stops.result(self.validator.compiling)
@@ -105,7 +105,7 @@ class Loop:
             self.between_steps(stage, save=request == SAVE)
 
     def due(self, stage: PlannedStage, after: int) -> tuple[int, int, int]:
-        """The first steps after this one to be followed by a look for a plateau, an evaluation and a checkpoint."""
+        """The next steps that are followed by a check for a plateau, by an evaluation and by a checkpoint."""
         job, end, epoch = self.job, stage.steps.stop, self.job.epoch_steps
 
         def following(every: int, origin: int = 0) -> int:
@@ -123,38 +123,39 @@ class Loop:
     def advance(self, stage: PlannedStage, step: Compiled, batches: Iterator[Future[Any]], until: int) -> int:
         """Steps up to `until`, or until a process asks for something else, which is returned.
 
-        The host only dispatches. It looks at a tally now and then, and on an accelerator one look late.
+        The host only dispatches. It reads the tally every few steps: on an accelerator the one before the latest,
+        so that the device never waits for it.
         """
         progress, stops, ahead, log_every = self.progress, self.stops, runs_ahead(), self.job.config.log_every
-        blank = jax.tree.map(lambda x: everywhere(self.job.sharded, x), stage.step.blank_tally())
-        tally, unseen, looks, request, rate = blank, Window(), deque[Look](), NOTHING, 0.0
-        controls = self.controls()
+        blank = jax.tree.map(self.job.sharded.replicate, stage.step.blank_tally())
+        tally, unread, pending, request, rate = blank, Window(), deque[Readback](), NOTHING, 0.0
+        controls = self.controls(stage)
         self.clock = time.perf_counter()
         try:
             while progress.step < until and not request and not (stops.alone and stops.number):
                 if not (coming := next(batches)).done():
-                    unseen.waited += self.idle_seconds(coming)
+                    unread.waited += self.idle_seconds(coming)
                 if coming.exception():
                     with stops.saving_first():
                         coming.result()
                 rate, control = next(controls)
                 progress.state, tally = step(progress.state, tally, coming.result(), control)
                 progress.step += 1
-                unseen.steps += 1
+                unread.steps += 1
                 if not ahead:
                     tally.loss.block_until_ready()
                     self.between_dispatches()
-                if progress.step % self.look_every == 0 or progress.step % log_every == 0:
-                    looks.append((progress.step, tally, unseen, rate))
-                    tally, unseen = blank, Window()
-                    request = self.look(stage, *looks.popleft()) if len(looks) > ahead else NOTHING
+                if progress.step % self.read_every == 0 or progress.step % log_every == 0:
+                    pending.append((progress.step, tally, unread, rate))
+                    tally, unread = blank, Window()
+                    request = self.read_back(stage, *pending.popleft()) if len(pending) > ahead else NOTHING
         except Stopped:
             request = STOP
-        if unseen.steps:
-            looks.append((progress.step, tally, unseen, rate))
-        for late in looks:
-            request = max(request, self.look(stage, *late))
-        if request != SAVE or progress.step == until:  # the clock must not decide which rows there are
+        if unread.steps:
+            pending.append((progress.step, tally, unread, rate))
+        for late in pending:
+            request = max(request, self.read_back(stage, *late))
+        if request != SAVE or progress.step == until:  # a timed checkpoint must not add a row to the log
             self.monitor.end_row()
         return request
 
@@ -169,29 +170,24 @@ class Loop:
                 self.stops.check()
         return time.perf_counter() - start
 
-    def controls(self) -> Iterator[tuple[float, Controls]]:
+    def controls(self, stage: PlannedStage) -> Iterator[tuple[float, Controls]]:
         """Each step's learning rate and controls, from the next step on."""
-        job, sharded, progress = self.job, self.job.sharded, self.progress
-        seed, each = everywhere(sharded, np.uint32(job.config.seed)), progress.stages[0].step.each
-        requests = [
-            jax.make_array_from_callback((sharded.mesh.size,), each, lambda _, value=value: np.int32([value]))  # type: ignore[misc]
-            for value in (NOTHING, SAVE, STOP)
-        ]
-        by_clock = jax.process_index() == 0 and not job.config.checkpoint_every
+        config, progress = self.job.config, self.progress
+        by_clock = jax.process_index() == 0 and not config.checkpoint_every
         while True:
             rates = progress.rates()
-            choices = [Controls(seed, table, request) for table in [everywhere(sharded, rates)] for request in requests]
+            choices = [stage.step.controls(config.seed, rates, request) for request in (NOTHING, SAVE, STOP)]
             for rate in rates[progress.step % RATES :].tolist():
                 overdue = by_clock and time.monotonic() > self.save_at
                 yield rate, choices[STOP if self.stops.number else SAVE if overdue else NOTHING]
 
-    def look(self, stage: PlannedStage, step: int, tally: Tally, times: Window, rate: float) -> int:
-        """Takes note of the steps up to `step`, and returns what they were asked."""
+    def read_back(self, stage: PlannedStage, step: int, tally: Tally, times: Window, rate: float) -> int:
+        """Logs the steps up to `step`, and returns the most urgent request that any process made in them."""
         tally, progress = jax.tree.map(np.asarray, tally), self.progress
         if tally.diverged:
             advice = "Its checkpoints are kept. Choose another --out, and lower" if progress.saved else "Lower"
             loss = f"{tally.diverged_loss:.4g} at step {tally.diverged}"
-            raise UserError(f"The loss is {loss}: the run has diverged. {advice} --learning-rate.")
+            raise Diverged(f"The loss is {loss}: the run has diverged. {advice} --learning-rate.")
         started, self.clock = self.clock, time.perf_counter()
         seen = Window(
             times.steps, float(tally.loss), float(tally.error), self.clock - started, times.waited, tally.alive
@@ -222,14 +218,14 @@ class Loop:
 
     def save(self) -> None:
         """An accelerator trains on while it is written. On a CPU its copies would come on top of a step's scratch."""
-        give_back()
+        release_free_memory()
         self.progress.save(self.monitor.log)
         if not runs_ahead():
             self.progress.checkpoints.wait()
-            give_back()
+            release_free_memory()
         self.save_at = time.monotonic() + CHECKPOINT_SECONDS
 
     def score(self, weights: Weights, step: int, split: str) -> Scores:
-        """Of the weights that the run had at `step`."""
+        """The scores of the weights that the run had at `step`, unless they are known already."""
         known = self.scores.get(step) if split == self.validator.watched else None
         return known or self.validator(weights, split)

@@ -22,7 +22,7 @@ class Monitor:
         self.latest: dict[str, float] = {}  # what a row reports of its last step alone
 
     def observe(self, step: int, stage: int, steps: Window, **latest: float) -> None:
-        """Takes note of the steps that ended with `step`."""
+        """Adds the steps that ended with `step` to the log's next row, the bar and the health checks."""
         if stage != self.stage:
             self.health.window = Window()
         self.step, self.stage, self.latest, self.window = step, stage, latest, self.window + steps
@@ -53,7 +53,7 @@ class Monitor:
         row |= {"images_per_second": self.speed, "input_wait": window.input_wait, "stage": self.stage}
         status, self.window = self.status(), Window()
         self.write(self.step, row | self.latest)
-        if not console.is_terminal and not self.stops.number:  # a stopping run saves before it speaks
+        if not console.is_terminal and not self.stops.number:  # a stopping run saves before it prints
             note(status)
 
     def write(self, step: int, row: dict[str, Any]) -> None:

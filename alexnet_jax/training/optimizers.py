@@ -12,11 +12,11 @@ from alexnet_jax.config.schema import is_transformation
 from alexnet_jax.model.layers import Conv, Network
 from alexnet_jax.model.trained import Tree
 
-type Rule = Callable[[Any], optax.GradientTransformation]  # from the step's learning rate
+type OptimizerFactory = Callable[[Any], optax.GradientTransformation]  # takes the step's learning rate
 LARS_TRUST = 1e-3
 
 
-def make_rule(optimizer: Any, network: Network) -> Rule:
+def optimizer_factory(optimizer: Any, network: Network) -> OptimizerFactory:
     """From a config's optimizer, an optax optimizer, or a function such as `optax.lion` that makes one."""
     if isinstance(optimizer, Optimizer):
         return partial(_built_in, optimizer, network)
@@ -37,8 +37,10 @@ def _built_in(config: Optimizer, network: Network, rate: Any) -> optax.GradientT
         "matrices": (1.0, 1.0),
         "biases": (config.bias_rate, float(config.decay_biases)),
     }
-    rules = {name: _chain(config, name, rate * a, config.weight_decay * b) for name, (a, b) in multiples.items()}
-    return optax.partition(rules, groups)  # type: ignore[arg-type]
+    transformations = {
+        name: _chain(config, name, rate * a, config.weight_decay * b) for name, (a, b) in multiples.items()
+    }
+    return optax.partition(transformations, groups)  # type: ignore[arg-type]
 
 
 def _chain(config: Optimizer, group: str, rate: Any, weight_decay: float) -> optax.GradientTransformation:
@@ -66,7 +68,7 @@ def _chain(config: Optimizer, group: str, rate: Any, weight_decay: float) -> opt
 
 
 def batch_scaling(optimizer: Any, ratio: float) -> float:
-    """What a batch `ratio` times the reference multiplies the rate by: the root for rules that normalise.
+    """The learning rate's factor at `ratio` times the reference batch: linear, or the square root for Adam and Muon.
 
     A user's optimizer keeps the rate that it was given.
     """

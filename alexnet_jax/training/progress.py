@@ -16,7 +16,6 @@ from alexnet_jax.model.trained import Weights
 from alexnet_jax.store.checkpoints import Checkpoints, Damaged
 from alexnet_jax.store.folder import checkpoint_steps
 from alexnet_jax.store.metrics import MetricsLog
-from alexnet_jax.training.inputs import everywhere
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.schedules import Plateau
 from alexnet_jax.training.signals import Stops
@@ -28,7 +27,7 @@ COUNTERS = ("step", "stage", "rows", "seconds", "evaluated", "best_step", "best_
 
 
 class Progress:
-    """From the newest whole checkpoint, or else from the start."""
+    """The state and the counters of a run, from its newest sound checkpoint or else from the start."""
 
     state: State
     step = stage = 0
@@ -53,7 +52,7 @@ class Progress:
 
     @property
     def weights(self) -> Weights:
-        """Those that are scored."""
+        """The weights that are scored: the moving average, if there is one."""
         return self.state.average or self.state.weights
 
     def rates(self) -> np.ndarray:
@@ -100,7 +99,7 @@ class Progress:
         saved: dict[str, Any] = self.checkpoints.counters(step)
         shapes = self.stages[saved["stage"]].step.state_shapes
         trees = {name: self.checkpoints.restore(step, name, getattr(shapes, name)) for name in shapes._fields[1:]}
-        self.state = State(everywhere(self.job.sharded, np.int32(step)), **trees)
+        self.state = State(self.job.sharded.replicate(np.int32(step)), **trees)
         vars(self).update({name: saved[name] for name in COUNTERS}, plateau=Plateau(**saved["plateau"]))
         self.cross_validation = saved.get("cross_validation")  # format 1 has none
         try:

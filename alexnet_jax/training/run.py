@@ -11,7 +11,7 @@ from alexnet_jax.console import progress as progress_bar
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.intervals import mean_over_classes, scores_by_source
 from alexnet_jax.model.trained import Trained
-from alexnet_jax.parallel.cluster import everyones
+from alexnet_jax.parallel.cluster import allgather, barrier
 from alexnet_jax.store import folder as files
 from alexnet_jax.store.checkpoints import Checkpoints, open_checkpoints
 from alexnet_jax.store.metrics import MetricsLog
@@ -26,7 +26,7 @@ from alexnet_jax.weights.files import write_native
 
 def run_job(job: Job) -> bool:
     """Trains in a folder that has the job's record, and says whether the run reached its end."""
-    stops = Stops(everyones)
+    stops = Stops(allgather)
     try:
         with handling_stops(stops.request), open_checkpoints(job.folder) as checkpoints:
             return _run(job, checkpoints, stops)
@@ -70,7 +70,7 @@ def _run(job: Job, checkpoints: Checkpoints, stops: Stops) -> bool:
 
 
 def _finish(job: Job, loop: Loop) -> None:
-    """Scores the run's model on what has not scored it yet, and writes it where it is quick to load."""
+    """Scores the run's model on every held-out split, and writes model.safetensors and results.json."""
     progress, splits = loop.progress, loop.validator.splits
     step, weights = progress.best_step or job.steps, progress.best or progress.weights
     scores = {name: loop.score(weights, step, name) for name in splits}
@@ -93,4 +93,4 @@ def _finish(job: Job, loop: Loop) -> None:
         if overall := mean_over_classes(scores_by_source(results)):
             results["mean_over_classes"] = asdict(overall)
         files.write_json(job.folder / files.RESULTS, results)
-    everyones(0)
+    barrier()

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
-from alexnet_jax.console import hurry, note
+from alexnet_jax.console import note, stopping
 
 FAILED = 127  # in place of a signal's number: a process met an error that leaves the weights sound
 POLL_SECONDS = 0.05
@@ -42,17 +42,17 @@ def stop_now(number: int) -> None:
 
 
 class Stops:
-    """This process's reason to stop, if it has one. `everyones` gives every process's value of a number."""
+    """This process's reason to stop, if it has one. `allgather` gives every process's value of a number."""
 
-    def __init__(self, everyones: Callable[[int], list[int]]) -> None:
-        self.everyones, self.alone = everyones, len(everyones(0)) == 1
+    def __init__(self, allgather: Callable[[int], list[int]]) -> None:
+        self.allgather, self.alone = allgather, len(allgather(0)) == 1
         self.number = 0
-        hurry.clear()
+        stopping.clear()
         self.error: BaseException | None = None
 
     def request(self, number: int) -> None:
         self.number = self.number or number
-        hurry.set()
+        stopping.set()
 
     def fail(self, error: BaseException) -> None:
         """Stop as soon as the others can, save, and then raise this."""
@@ -60,7 +60,7 @@ class Stops:
 
     def check(self) -> None:
         """Raises Stopped in every process, if any has a reason. All must call it together."""
-        if number := max(self.everyones(self.number)):
+        if number := max(self.allgather(self.number)):
             raise Stopped(number)
 
     @contextmanager
@@ -75,8 +75,8 @@ class Stops:
             raise Stopped(FAILED) from error
 
     def result[T](self, future: Future[T]) -> T:
-        """Waits for it, but not past a request to stop. All processes must call this together."""
-        while not all(self.everyones(int(future.done()))):
+        """Waits for a future, but not past a request to stop. All processes must call this together."""
+        while not all(self.allgather(int(future.done()))):
             self.check()
             wait([Future() if future.done() else future], POLL_SECONDS)
         return future.result()

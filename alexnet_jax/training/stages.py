@@ -1,5 +1,6 @@
 """A config's stages, each with its place in the run, its compiled-in settings and its learning rates."""
 
+import inspect
 import itertools
 import math
 from dataclasses import dataclass, replace
@@ -16,11 +17,11 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import Network
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.losses import cross_entropy, logit_offsets
-from alexnet_jax.training.optimizers import batch_scaling, make_rule
+from alexnet_jax.training.optimizers import batch_scaling, optimizer_factory
 from alexnet_jax.training.schedules import make_schedule
 from alexnet_jax.training.step import Step
 
-DIVERGED = 100  # times the loss of guessing. Adam's steps are bounded, so its loss can explode and stay finite
+DIVERGED = 100  # times the loss at chance. Adam's steps are bounded, so its loss can explode and stay finite
 FEATURE_BYTES = 2.5e9  # past this, a frozen trunk runs in every step instead of being cached
 
 
@@ -64,7 +65,7 @@ def plan_stages(job: Job) -> list[PlannedStage]:
 
 
 def _planned(job: Job, stage: Stage, own: Stage, steps: range, span: range) -> PlannedStage:
-    """`own` gives the crops, and `stage` all else. They differ where a stage carries on."""
+    """Plans the stage `own`. If it carries on, `stage` is the earlier one that gives all but its crops."""
     config, record, network = job.config, job.record, stage_network(job.record.network, own.image_size)
     optimizer, schedule = stage.optimizer or config.optimizer, stage.schedule or config.schedule
     scaled = config.learning_rate * batch_scaling(optimizer, job.batch / config.reference_batch)
@@ -77,7 +78,7 @@ def _planned(job: Job, stage: Stage, own: Stage, steps: range, span: range) -> P
     step = Step(
         replace(job.sharded, network=network),
         record.preprocessing,
-        make_rule(optimizer, network),
+        optimizer_factory(optimizer, network),
         loss=config.loss
         or partial(cross_entropy, kind=network.loss, smoothing=config.label_smoothing, offsets=offsets),
         transform=config.transform,
@@ -108,6 +109,23 @@ def check_stages(config: Config, network: Network) -> None:
             raise UserError("--mesh.update-every-round updates the head alone, so it needs a built-in optimizer.")
     if config.mesh.update_every_round and config.accumulate > 1:
         raise UserError("--mesh.update-every-round cannot be combined with --accumulate. Leave out one of them.")
+
+
+def check_functions(config: Config) -> None:
+    """Refuses a user's function that could not be called as a step calls it."""
+    if getattr(getattr(config.loss, "func", config.loss), "__module__", "").startswith("optax."):
+        raise UserError(
+            "optax's losses take labels, not the batch. Give `lambda logits, batch: its_loss(logits, batch['label'])`."
+        )
+    calls = [("loss", config.loss, ("logits", "batch")), ("transform", config.transform, ("batch", "key"))]
+    for name, function, arguments in [*calls, *(("callback", callback, ("row",)) for callback in config.callbacks)]:
+        try:
+            if function:
+                inspect.signature(function, follow_wrapped=False).bind(*arguments)
+        except ValueError:
+            pass  # a built-in that has no signature
+        except TypeError as error:
+            raise UserError(f"It must be possible to call {name}({', '.join(arguments)}), but: {error}.") from error
 
 
 def stage_network(network: Network, image_size: int | None) -> Network:

@@ -12,7 +12,7 @@ from alexnet_jax.model.layers import CLASSIFIER, AverageTo, Conv, Dense, Dropout
 from alexnet_jax.model.module import init_weights, weight_shapes
 from alexnet_jax.model.trained import Trained, Weights
 from alexnet_jax.model.variants import as_variant, build_network
-from alexnet_jax.parallel.sharded import own
+from alexnet_jax.parallel.sharded import subtree
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.signals import Stops
 from alexnet_jax.training.stages import frozen_layers
@@ -78,7 +78,7 @@ def choose_colours(
 
 
 def first_weights(job: Job, stops: Stops) -> Weights:
-    """Born sharded. What --init has and what fits is taken from it, and only the rest is drawn."""
+    """The run's first weights, sharded: those of --init that fit, and random ones for the rest."""
     network, sharded = job.record.network, job.sharded
     kept = inherited(job.source, network, job.record.classes) if job.source else Weights({}, {})
 
@@ -107,7 +107,7 @@ def first_weights(job: Job, stops: Stops) -> Weights:
 def inherited(source: Trained, network: Network, classes: tuple[str, ...]) -> Weights:
     """The trunk; the hidden layers if the head is the same; and the classifier's units of the classes that it names.
 
-    The unit of a new class starts with no weights, and with the others' mean bias.
+    The unit of a new class starts with zero weights, and with the others' mean bias.
     """
 
     def shapes(of: Network) -> list[object]:
@@ -115,12 +115,12 @@ def inherited(source: Trained, network: Network, classes: tuple[str, ...]) -> We
 
     same_head = CLASSIFIER in source.params and shapes(source.network) == shapes(network)
     nodes = network.nodes[:-1] if same_head else network.trunk_nodes
-    params, index = own(nodes, source.params), {name: i for i, name in enumerate(source.classes)}
+    params, index = subtree(nodes, source.params), {name: i for i, name in enumerate(source.classes)}
     units = np.array([index.get(name, -1) for name in classes], int)
     if same_head and (known := units >= 0).any():
         kernel, bias = (source.params[CLASSIFIER][name][..., units] for name in ("kernel", "bias"))
         params[CLASSIFIER] = {"kernel": kernel * known, "bias": np.where(known, bias, bias[known].mean())}
-    return Weights(params, own(nodes, source.stats))
+    return Weights(params, subtree(nodes, source.stats))
 
 
 def check_inherited(config: Config, source: Trained, network: Network) -> None:

@@ -24,12 +24,12 @@ from alexnet_jax.model.sublayers import Training
 from alexnet_jax.model.trained import Tree, Weights
 from alexnet_jax.ops.backend import compiler_options
 from alexnet_jax.parallel.layouts import Rounds
-from alexnet_jax.parallel.sharded import Sharded, own
+from alexnet_jax.parallel.sharded import Sharded, subtree
 from alexnet_jax.training.losses import Batch, cross_entropy, top1_error
-from alexnet_jax.training.optimizers import Rule
+from alexnet_jax.training.optimizers import OptimizerFactory
 
 type Cut = Callable[[Any, jax.Array], Batch]  # from what the host sends, and the step's number
-TRANSFORM_KEY = 2**29  # folded into the step's key to give the transform's. Layers fold in small numbers
+TRANSFORM_KEY = 2**29  # folded into the step's key to give the transform's. Layers fold in their small indices
 RATES = 4096  # learning rates that the device holds at a time
 
 
@@ -49,7 +49,7 @@ class Controls(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """What has happened since the host last looked."""
+    """The metrics since the host last read them."""
 
     loss: Any  # summed over steps
     error: Any  # likewise: top-1, on the batch as augmented and under dropout
@@ -70,7 +70,7 @@ class Step:
 
     sharded: Sharded
     preprocessing: Preprocessing
-    rule: Rule
+    make_optimizer: OptimizerFactory
     loss: Callable[[jax.Array, Batch], jax.Array] = cross_entropy
     transform: Callable[[Batch, jax.Array], Batch] | None = None
     precision: str = "float32"
@@ -95,7 +95,9 @@ class Step:
             state = self.update(state, "trunk", grads, rate, outcome.loss)
         weights, average = state.weights._replace(stats=stats), state.average
         if average:
-            decay = jnp.minimum(self.average, (1 + state.step) / (10 + state.step))  # forget the start
+            decay = jnp.minimum(
+                self.average, (1 + state.step) / (10 + state.step)
+            )  # so that the first weights fade quickly
             average = optax.incremental_update(weights, average, 1 - decay)  # type: ignore[assignment]
         state = State(state.step + 1, weights, average, state.optimizer)
         return state, self.tallied(tally, state.step, outcome, grads, controls)
@@ -106,18 +108,18 @@ class Step:
         augment_key = jax.random.split(training.key)[1]
 
         @jax.shard_map(mesh=self.sharded.mesh, in_specs=(*[self.sharded.batch] * 2, P()), out_specs=self.sharded.batch)
-        def augmented(images: jax.Array, places: jax.Array, key: jax.Array) -> jax.Array:
-            keys = jax.vmap(partial(jax.random.fold_in, key))(places)
+        def augmented(images: jax.Array, example_ids: jax.Array, key: jax.Array) -> jax.Array:
+            keys = jax.vmap(partial(jax.random.fold_in, key))(example_ids)
             images = augment(images, keys, self.augmentation, np.zeros((3, 3)) if self.pca is None else self.pca)
             return normalise(images, self.preprocessing)
 
         if not self.cached:
-            batch = batch | {"image": augmented(batch["image"], training.places, augment_key)}
+            batch = batch | {"image": augmented(batch["image"], training.example_ids, augment_key)}
         if self.transform:
             batch = _checked(self.transform(dict(batch), jax.random.fold_in(training.key, TRANSFORM_KEY)), batch)
         return batch | {"image": batch["image"].astype(self.precision)}
 
-    def judge(self, logits: jax.Array, batch: Batch) -> Outcome:
+    def outcome_of(self, logits: jax.Array, batch: Batch) -> Outcome:
         if jnp.shape(losses := self.loss(logits, batch)) not in ((), logits.shape[:1]):
             raise UserError(f"The loss must give a number for each example, {logits.shape[:1]}, not {losses.shape}.")
         return Outcome(jnp.mean(losses, dtype=logits.dtype), top1_error(logits, batch["label"]))
@@ -125,13 +127,13 @@ class Step:
     def gradients(self, weights: Weights, batch: Batch, training: Training) -> tuple[Outcome, Tree, Tree]:
         """For a prepared batch: the outcome, the new statistics, and the gradients of what is not frozen."""
 
-        def objective(learning: Tree) -> tuple[jax.Array, tuple[Outcome, Tree]]:
-            now = weights._replace(params=weights.params | learning)
+        def objective(trainable: Tree) -> tuple[jax.Array, tuple[Outcome, Tree]]:
+            now = weights._replace(params=weights.params | trainable)
             logits, stats = self.sharded.apply(now, batch["image"], training, after=self.start)
-            outcome = self.judge(logits, batch)
+            outcome = self.outcome_of(logits, batch)
             return outcome.loss, (outcome, weights.stats | stats)
 
-        grads, (outcome, stats) = jax.grad(objective, has_aux=True)(self.learning(weights.params))
+        grads, (outcome, stats) = jax.grad(objective, has_aux=True)(self.trainable(weights.params))
         return outcome, stats, grads
 
     def accumulated(self, weights: Weights, batch: Batch, training: Training) -> tuple[Outcome, Tree, Tree]:
@@ -145,12 +147,16 @@ class Step:
             def strided(x: jax.Array) -> jax.Array:
                 return x.reshape(-1, self.accumulate, *x.shape[1:])[:, index]
 
-            (stats, total), micro, part = carry, _select(batch, strided), replace(training, places=strided(places))
+            (stats, total), micro, part = (
+                carry,
+                _select(batch, strided),
+                replace(training, example_ids=strided(example_ids)),
+            )
             micro = micro if self.transform else self.prepare(micro, part)
             outcome, stats, grads = self.gradients(weights._replace(stats=stats), micro, part)
             return (stats, optax.tree.add_scale(total, 1 / self.accumulate, grads)), outcome
 
-        places, zeros = training.places, optax.tree.zeros_like(self.learning(weights.params))
+        example_ids, zeros = training.example_ids, optax.tree.zeros_like(self.trainable(weights.params))
         (stats, grads), outcomes = lax.scan(add, (weights.stats, zeros), jnp.arange(self.accumulate))
         return jax.tree.map(jnp.mean, outcomes), stats, grads
 
@@ -161,31 +167,36 @@ class Step:
         layout, weights = self.sharded.layout, state.weights
         assert isinstance(layout, Rounds) and self.round_rate is not None
 
-        def trunk(learning: Tree) -> tuple[jax.Array, Tree]:
-            now = weights._replace(params=weights.params | learning)
-            return self.sharded.apply(now, batch["image"], training, after=self.start, until=self.edge)
+        def trunk(trainable: Tree) -> tuple[jax.Array, Tree]:
+            now = weights._replace(params=weights.params | trainable)
+            return self.sharded.apply(now, batch["image"], training, after=self.start, until=self.trunk_end)
 
-        def head(learning: Tree, features: jax.Array, turn: int) -> tuple[jax.Array, Outcome]:
-            now = weights._replace(params=weights.params | learning)
-            logits, _ = self.sharded.apply(now, features, training, after=self.edge, turn=turn)
+        def head(trainable: Tree, features: jax.Array, turn: int) -> tuple[jax.Array, Outcome]:
+            now = weights._replace(params=weights.params | trainable)
+            logits, _ = self.sharded.apply(now, features, training, after=self.trunk_end, turn=turn)
             examples = replace(layout, only=turn).round_examples(len(features) // self.sharded.mesh.size)
-            outcome = self.judge(logits, _select(batch, lambda x: x[examples]))
+            outcome = self.outcome_of(logits, _select(batch, lambda x: x[examples]))
             return outcome.loss, outcome
 
-        features, backward, stats = jax.vjp(trunk, self.learning(weights.params, "trunk"), has_aux=True)
+        features, backward, stats = jax.vjp(trunk, self.trainable(weights.params, "trunk"), has_aux=True)
         results = []
         for turn in range(layout.model):
-            learning = self.learning(state.weights.params, "head")
-            (grads, feature_grads), outcome = jax.grad(head, (0, 1), has_aux=True)(learning, features, turn)
+            trainable = self.trainable(state.weights.params, "head")
+            (grads, feature_grads), outcome = jax.grad(head, (0, 1), has_aux=True)(trainable, features, turn)
             state = self.update(state, "head", grads, rate * self.round_rate, outcome.loss)
             results.append((outcome, feature_grads, grads))
         outcome, feature_grads, head_grads = jax.tree.map(lambda *parts: sum(parts) / len(parts), *results)
         return state, outcome, weights.stats | stats, backward(feature_grads)[0] | head_grads
 
     def update(self, state: State, part: str, grads: Tree, rate: jax.Array, loss: jax.Array) -> State:
-        params, rule = self.learning(state.weights.params, part), optax.with_extra_args_support(self.rule(rate))
+        params, transformation = (
+            self.trainable(state.weights.params, part),
+            optax.with_extra_args_support(self.make_optimizer(rate)),
+        )
         try:
-            updates, optimizer = rule.update(self.learning(grads, part), state.optimizer[part], params, value=loss)
+            updates, optimizer = transformation.update(
+                self.trainable(grads, part), state.optimizer[part], params, value=loss
+            )
         except TypeError as error:
             if "keyword-only argument" not in str(error):
                 raise
@@ -207,35 +218,49 @@ class Step:
         )
 
     @property
-    def edge(self) -> str:
+    def trunk_end(self) -> str:
         """The trunk's last layer."""
         return self.sharded.network.trunk_nodes[-1].name
 
     @property
     def start(self) -> str | None:
         """The layer whose output the batch holds, if it is not the image."""
-        return self.edge if self.cached else None
+        return self.trunk_end if self.cached else None
 
     @property
-    def each(self) -> jax.NamedSharding:
-        """Of an array with an entry for each device."""
+    def per_device(self) -> jax.NamedSharding:
+        """The sharding of an array with an entry for each device."""
         return self.sharded.on(P(self.sharded.mesh.axis_names))
 
-    def learning(self, tree: Tree, part: str = "all") -> Tree:
+    def controls(self, seed: int, rates: np.ndarray, request: int = 0) -> Controls:
+        """On the devices. Each process gives its own `request`."""
+        requests = jax.make_array_from_callback(
+            (self.sharded.mesh.size,), self.per_device, lambda _: np.int32([request])
+        )
+        return Controls(self.sharded.replicate(np.uint32(seed)), self.sharded.replicate(rates), requests)
+
+    def trainable(self, tree: Tree, part: str = "all") -> Tree:
         """The layers that are not frozen: of the "trunk", of the "head", or of "all"."""
         network = self.sharded.network
         nodes = {"trunk": network.trunk_nodes, "head": network.head_nodes, "all": network.nodes}[part]
-        return own([node for node in nodes if node.name not in self.frozen], tree)
+        return subtree([node for node in nodes if node.name not in self.frozen], tree)
 
     def begin(self, weights: Weights, step: Any = 0) -> State:
         """A stage's first state."""
-        rule, parts = self.rule(jnp.float32(0)), ("all",) if self.round_rate is None else ("trunk", "head")
-        optimizer = {part: rule.init(self.learning(weights.params, part)) for part in parts}
+        transformation, parts = (
+            self.make_optimizer(jnp.float32(0)),
+            ("all",) if self.round_rate is None else ("trunk", "head"),
+        )
+        optimizer = {part: transformation.init(self.trainable(weights.params, part)) for part in parts}
+        if any(map(_is_lookahead, jax.tree.leaves(optimizer, _is_lookahead))):
+            raise UserError(
+                "optax.lookahead needs two sets of parameters. Leave it out, and average with `average=0.99`."
+            )
         return State(jnp.int32(step), weights, weights if self.average else None, optimizer)
 
     def blank_tally(self) -> Tally:
         hidden = [n for n in self.sharded.network.nodes if n.name != CLASSIFIER and not isinstance(n.layer, Custom)]
-        biases = self.learning({n.name: n.parameters for n in hidden if "bias" in n.parameters})
+        biases = self.trainable({n.name: n.parameters for n in hidden if "bias" in n.parameters})
         alive = {name: np.zeros(shapes["bias"], bool) for name, shapes in biases.items()}
         return Tally(np.float32(0), np.float32(0), alive, np.int32(0), np.int32(0), np.float32(0))
 
@@ -252,7 +277,7 @@ class Step:
             return self(state, tally, lax.optimization_barrier(cut(inputs, state.step)), controls)
 
         state, everywhere = self.sharded.shardings(self.state_shapes), self.sharded.on(P())
-        controls = Controls(everywhere, everywhere, self.each)
+        controls = Controls(everywhere, everywhere, self.per_device)
         return jax.jit(
             step,
             in_shardings=(state, everywhere, None, controls),
@@ -278,6 +303,10 @@ def _checked(transformed: Any, batch: Batch) -> Batch:
     if any(jnp.shape(parts.get(key, 0))[:1] != (count,) for key in ("image", "label")):
         raise UserError(f"The transform must return the batch: a dict whose 'image' and 'label' have {count} rows.")
     return transformed
+
+
+def _is_lookahead(state: Any) -> bool:
+    return isinstance(state, optax.LookaheadState)
 
 
 def _in_type_of(old: jax.Array, new: Any) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 from alexnet_jax.feed.place import choose_views_place
 from alexnet_jax.feed.views import Views
 from alexnet_jax.inference.forward import Forward
-from alexnet_jax.inference.scores import Scores, score_batches
+from alexnet_jax.inference.scores import Scores, score_predictions
 from alexnet_jax.model.trained import Weights
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.signals import Stops, compiling
@@ -35,7 +35,7 @@ class Validator:
         self.compiling: Future[Any] | None = None
 
     def compile(self, weights: Weights) -> None:
-        """Starts on it, in the background."""
+        """Starts compiling the forward pass in the background."""
         if self.splits and not self.compiling:
             side = self.job.record.preprocessing.resize
             views = jax.ShapeDtypeStruct((self.batch, side, side, 3), np.uint8, sharding=self.sharding)
@@ -47,21 +47,18 @@ class Validator:
         assert self.compiling
         self.stops.result(self.compiling)
         if name not in self.views:
-            wish = config.input.place if name == self.watched else "host"  # the other split is scored once
+            requested = config.input.place if name == self.watched else "host"  # the other split is scored once
             reserved = self.job.plan.cost.reserved_bytes + self.promised_bytes
-            place = choose_views_place(wish, split, self.sharding, reserved_bytes=reserved)
+            place = choose_views_place(requested, split, self.sharding, reserved_bytes=reserved)
             self.views[name] = Views(split, self.sharding, batch=self.batch, place=place, workers=config.workers)
 
-        def batches() -> Iterator[tuple[jax.Array, jax.Array]]:
-            for number, batch in enumerate(self.views[name]):
+        def predictions() -> Iterator[tuple[jax.Array, jax.Array]]:
+            for number, (views, labels) in enumerate(self.views[name]):
                 if self.stops.alone or number % CHECK_EVERY == 0:
                     self.stops.check()
-                yield batch
+                yield self.forward(weights, views, ten_crop), labels
 
-        options: dict[str, Any] = {"ten_crop": ten_crop, "unreadable": len(split.skipped)}
-        return score_batches(
-            self.forward, weights, batches(), network=record.network, classes=record.classes, **options
-        )
+        return score_predictions(predictions(), record.classes, len(split.skipped))
 
     def close(self) -> None:
         for views in self.views.values():

@@ -12,7 +12,7 @@ from alexnet_jax.model.layers import Node, Shape
 
 FLOATS = (np.float32, np.float16, ml_dtypes.bfloat16, np.float64)
 DAMAGED = "it is damaged or cut short. Fetch or save it again"
-ALIGNMENT = 64  # at which JAX on a CPU uses an array where it lies
+ALIGNMENT = 64  # bytes: JAX on a CPU does not copy an array that is so aligned
 
 
 class Unusable(UserError):
@@ -40,10 +40,10 @@ def first_misfit(tensors: dict[str, Any], shapes: dict[str, Shape]) -> str | Non
     return next((f"{key} is missing" for key in shapes if key not in tensors), None)
 
 
-def own(view: np.ndarray) -> np.ndarray:
+def aligned_copy(view: np.ndarray) -> np.ndarray:
     """A contiguous float32 copy. It is read-only, because a device array may come to share its memory."""
     if not view.ndim:
-        return own(view[None]).reshape(())
+        return aligned_copy(view[None]).reshape(())
     size = 4 * math.prod(view.shape)
     room = np.empty(size + ALIGNMENT, np.uint8)
     copy = room[-room.ctypes.data % ALIGNMENT :][:size].view(np.float32).reshape(view.shape)

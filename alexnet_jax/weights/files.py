@@ -14,9 +14,9 @@ from alexnet_jax.errors import UserError
 from alexnet_jax.files import atomic
 from alexnet_jax.model.layers import CLASSIFIER, Network
 from alexnet_jax.model.trained import Trained, Tree
-from alexnet_jax.weights.arrays import Unusable, first_misfit, own
+from alexnet_jax.weights.arrays import Unusable, aligned_copy, first_misfit
 from alexnet_jax.weights.classes import carried_names
-from alexnet_jax.weights.metadata import VERSION_KEY, describe, interpret
+from alexnet_jax.weights.metadata import VERSION_KEY, from_metadata, to_metadata
 from alexnet_jax.weights.pth import is_pth, read_pth
 from alexnet_jax.weights.safetensors_file import read_safetensors, write_safetensors
 from alexnet_jax.weights.search import NO_HEAD, find_alexnet
@@ -55,14 +55,14 @@ def read_weights(model: str | Path, *, whole: bool = False) -> Trained:
 def write_native(trained: Trained, path: Path) -> None:
     """Safetensors with our own keys and layouts, which is the quickest to read back."""
     with writing(path) as scratch:
-        write_safetensors(scratch, _native_tensors(trained), describe(trained) | {"layout": "native"})
+        write_safetensors(scratch, _native_tensors(trained), to_metadata(trained) | {"layout": "native"})
 
 
 def write_torchvision(trained: Trained, path: Path) -> None:
     """Safetensors with the state dict of torchvision's AlexNet."""
     with writing(path) as scratch:
         tensors = to_state_dict(trained.network, trained.params)
-        write_safetensors(scratch, tensors, describe(trained) | {"layout": "torchvision"})
+        write_safetensors(scratch, tensors, to_metadata(trained) | {"layout": "torchvision"})
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def _read(path: Path, whole: bool) -> Trained:
     tensors, metadata = read_safetensors(path)
     if VERSION_KEY not in metadata:
         return _imported(path, {**metadata, **tensors}, whole)
-    network, classes, preprocessing = interpret(metadata)
+    network, classes, preprocessing = from_metadata(metadata)
     if metadata.get("layout") != "torchvision":
         return Trained(network, *_from_native(network, tensors), classes, preprocessing)
     found, params = from_state_dict(find_alexnet(tensors)[0].tensors)
@@ -132,7 +132,7 @@ def _with_names(trained: Trained, path: Path, lists: dict[str, tuple[str, ...]])
 
 
 def _with_classifier(trained: Trained, classifier: dict[str, np.ndarray]) -> Trained:
-    params = trained.params | {CLASSIFIER: {key: own(array) for key, array in classifier.items()}}
+    params = trained.params | {CLASSIFIER: {key: aligned_copy(array) for key, array in classifier.items()}}
     return replace(trained, network=torchvision_network(len(classifier["bias"])), params=params)
 
 
@@ -151,7 +151,7 @@ def _from_native(network: Network, tensors: dict[str, Any]) -> tuple[Tree, Tree]
         branch = trees
         for parent in parents:
             branch = branch.setdefault(parent, {})
-        branch[leaf] = own(tensors[key])
+        branch[leaf] = aligned_copy(tensors[key])
     return trees["params"], trees["stats"]
 
 

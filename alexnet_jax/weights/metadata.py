@@ -31,7 +31,7 @@ def class_names(trained: Trained) -> tuple[str, ...]:
     return trained.classes or tuple(map(str, range(trained.network.classes)))
 
 
-def describe(trained: Trained) -> dict[str, str]:
+def to_metadata(trained: Trained) -> dict[str, str]:
     fields = {
         VERSION_KEY: 1 if _fits_format_1(trained) else VERSION,
         "network": trained.network.to_json(),
@@ -55,7 +55,7 @@ def _fits_format_1(trained: Trained) -> bool:
     )
 
 
-def interpret(metadata: dict[str, str]) -> tuple[Network, tuple[str, ...], Preprocessing]:
+def from_metadata(metadata: dict[str, str]) -> tuple[Network, tuple[str, ...], Preprocessing]:
     """The table, the class names (none, if they are only the outputs' numbers) and the preprocessing."""
     if metadata[VERSION_KEY] not in map(str, range(1, VERSION + 1)):
         raise Unusable(
@@ -80,7 +80,7 @@ def _sound(network: Network, preprocessing: Preprocessing) -> bool:
         all(type(side) is int and 0 < side <= MAX_SIDE for side in sides)
         and -math.inf < black < white < math.inf
         and all(map(math.isfinite, preprocessing.mean))
-        and all(0 < deviation < math.inf for deviation in preprocessing.std)
+        and all(0 < std < math.inf for std in preprocessing.std)
         and all(map(_sound_node, network.nodes))
         and network.nodes[-1].name == CLASSIFIER
         and network.loss in ("softmax", "logistic")

@@ -15,7 +15,7 @@ from alexnet_jax.model.trained import Trained
 from alexnet_jax.ops.pooling import averaging
 from alexnet_jax.ops.reference import REACH
 from alexnet_jax.weights.arrays import untranslatable
-from alexnet_jax.weights.metadata import describe
+from alexnet_jax.weights.metadata import to_metadata
 
 OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use
 LRN_CHANNELS = 2 * REACH + 1
@@ -75,7 +75,7 @@ def to_onnx(trained: Trained, precision: str) -> bytes:
         ir_version=IR_VERSION,
         producer_name="alexnet-jax",
     )
-    helper.set_model_props(model, describe(trained))
+    helper.set_model_props(model, to_metadata(trained))
     # Protocol buffers that are written one after another read as one, so this entry is sure to come last.
     seal = onnx.ModelProto(metadata_props=[onnx.StringStringEntryProto(key="sha256", value=66 * " ")])
     content = model.SerializeToString() + seal.SerializeToString()[:-66]

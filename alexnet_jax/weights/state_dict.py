@@ -6,7 +6,7 @@ from alexnet_jax.config import Model
 from alexnet_jax.model.layers import CLASSIFIER, Dropout, Layer, Network, Node, Shape
 from alexnet_jax.model.trained import Tree
 from alexnet_jax.model.variants import build_network
-from alexnet_jax.weights.arrays import own
+from alexnet_jax.weights.arrays import aligned_copy
 
 MODULES = {
     "conv1": "features.0",
@@ -53,8 +53,8 @@ def from_state_dict(tensors: dict[str, np.ndarray]) -> tuple[Network, Tree]:
     for node in nodes:
         *window, channels = _field(network, node)
         weight = tensors[f"{MODULES[node.name]}.weight"].reshape(-1, channels, *window)
-        kernel = own(np.moveaxis(weight, (0, 1), (-1, -2))).reshape(node.parameters["kernel"])
-        params[node.name] = {"kernel": kernel, "bias": own(tensors[f"{MODULES[node.name]}.bias"])}
+        kernel = aligned_copy(np.moveaxis(weight, (0, 1), (-1, -2))).reshape(node.parameters["kernel"])
+        params[node.name] = {"kernel": kernel, "bias": aligned_copy(tensors[f"{MODULES[node.name]}.bias"])}
     return network, params
 
 
@@ -63,7 +63,7 @@ def to_state_dict(network: Network, params: Tree) -> dict[str, np.ndarray]:
     for node in network.nodes:
         if node.parameters:
             kernel = np.asarray(params[node.name]["kernel"])
-            weight = own(np.moveaxis(kernel.reshape(*_field(network, node), -1), (-1, -2), (0, 1)))
+            weight = aligned_copy(np.moveaxis(kernel.reshape(*_field(network, node), -1), (-1, -2), (0, 1)))
             tensors[f"{MODULES[node.name]}.weight"] = weight.reshape(len(weight), -1, *kernel.shape[:-2])
             tensors[f"{MODULES[node.name]}.bias"] = np.asarray(params[node.name]["bias"])
     return tensors

@@ -8,7 +8,7 @@ import numpy as np
 from alexnet_jax.model import layers
 from alexnet_jax.model.layers import Node
 from alexnet_jax.model.trained import Trained
-from alexnet_jax.weights.arrays import own, untranslatable
+from alexnet_jax.weights.arrays import aligned_copy, untranslatable
 from alexnet_jax.weights.metadata import class_names
 
 KEYS = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
@@ -141,7 +141,7 @@ def to_torch(trained: Trained) -> tuple[str, dict[str, np.ndarray]]:
 
 def _outputs_first(array: Any) -> np.ndarray:
     """PyTorch's kernels are (filters, inputs, height, width) or (units, inputs)."""
-    return own(np.transpose(np.asarray(array), (3, 2, 0, 1) if array.ndim == 4 else None))
+    return aligned_copy(np.transpose(np.asarray(array), (3, 2, 0, 1) if array.ndim == 4 else None))
 
 
 def _constructors(node: Node) -> list[str]:

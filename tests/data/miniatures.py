@@ -80,10 +80,14 @@ def names(split) -> list[str]:
     return [split.name(i) for i in range(len(split))]
 
 
+def views(split):
+    return np.stack([split.view(i) for i in range(len(split))])
+
+
 def assert_labels_match_pixels(dataset, names=None):
     """`names` gives the class of each colour, if that is not the colour's own name."""
     for split in dataset.splits.values():
-        seen = [list(COLOURS)[view.mean((0, 1)).argmax()] for view in split.views(range(len(split)))]
+        seen = [list(COLOURS)[view.mean((0, 1)).argmax()] for view in views(split)]
         assert [dataset.classes[label] for label in split.labels] == [(names or {}).get(c, c) for c in seen]
 
 

@@ -24,7 +24,7 @@ def test_pictures(kind, edits):
 def test_a_pack_never_gives_anything_wrong(tmp_path, name, edits):
     def contents(pack):
         dataset = mini.load(pack)
-        splits = [(s.views(range(len(s))), s.labels, mini.names(s)) for s in dataset.splits.values()]
+        splits = [(mini.views(s), s.labels, mini.names(s)) for s in dataset.splits.values()]
         return dataset.classes, dataset.mean, splits
 
     good = Path(__file__).parent / "fixtures/pack"

@@ -6,7 +6,7 @@ from alexnet_jax.data.crops import Crop
 from alexnet_jax.data.memory import in_memory_split, is_in_memory, open_in_memory, short_side
 from alexnet_jax.errors import UserError
 from alexnet_jax.feed.place import choose_place
-from tests.data.miniatures import encoded, load, write
+from tests.data.miniatures import encoded, load, views, write
 from tests.feed.pictures import coordinates, feed_of, on, take
 
 IMAGES, LABELS = np.random.default_rng(0).integers(0, 256, (12, 10, 14, 3), np.uint8), np.arange(12) // 4
@@ -32,7 +32,7 @@ def test_data_in_memory_is_read_as_a_raw_pack_of_the_same_pictures(packed, data,
     assert is_in_memory(data) and short_side(data) == 10
     assert (opened.classes, opened.mean, opened.std, opened.path) == (packed.classes, packed.mean, packed.std, None)
     ours, packs = opened.splits["train"], packed.splits["train"]
-    np.testing.assert_array_equal(ours.views(range(12)), packs.views(range(12)))
+    np.testing.assert_array_equal(views(ours), views(packs))
     batches = [take(feed_of(split, batch=8, place=place, workers=None), CROP, range(4)) for split in (ours, packs)]
     np.testing.assert_equal(*batches)
 
@@ -53,7 +53,7 @@ def test_arrays_are_not_copied_and_their_fingerprint_follows_their_content(tmp_p
 def test_a_subset_keeps_its_images_and_their_names(data):
     part = in_memory_split(data, resize=10, classes=None).subset(np.array([9, 2]))
     assert (part.name(0), part.labels.tolist()) == ("image 9", [2, 0])
-    np.testing.assert_array_equal(part.views([0, 1]), IMAGES[[9, 2], :, 2:12])
+    np.testing.assert_array_equal(views(part), IMAGES[[9, 2], :, 2:12])
 
 
 def test_a_grain_sets_random_maps_draw_in_each_epoch_and_its_other_keys_reach_the_batch():

@@ -66,7 +66,7 @@ def test_scored_images_are_exactly_what_predict_sees(tmp_path):
     assert (len(held_out), len(everything)) == (12, 16)
     for split in (held_out, everything):
         expected = [evaluation_view(read_image(tmp_path / name), 128) for name in names(split)]
-        np.testing.assert_array_equal(split.views(range(len(split))), expected)
+        np.testing.assert_array_equal(mini.views(split), expected)
 
 
 @pytest.mark.parametrize("encoding", ["auto", "jpeg", "raw"])
@@ -171,7 +171,7 @@ def test_one_flipped_bit_is_noticed(tmp_path):
     content[500] ^= 1
     train.path.write_bytes(content)
     with pytest.raises(UserError, match="damaged"):
-        train.views(range(len(train)))
+        mini.views(train)
 
 
 def test_a_build_that_filled_the_disk_continues(tmp_path, decoded, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from alexnet_jax.config import Model, Preprocessing
 from alexnet_jax.inference.forward import Forward
 from alexnet_jax.inference.results import read_results
-from alexnet_jax.inference.scores import Scores, log_probabilities, score_batches, tally
+from alexnet_jax.inference.scores import Scores, log_probabilities, score_predictions
 from alexnet_jax.model.module import AlexNet, weight_shapes
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.parallel.layouts import Column
@@ -21,7 +21,7 @@ SMALL = {"filters": (4,) * 5, "kernels": (3, 1, 1, 1, 1), "units": 8, "image_siz
 def test_scores_by_hand():
     chances = np.array([[6, 5, 4, 3, 2, 1], [6, 5, 4, 3, 2, 1], [1, 2, 3, 4, 5, 6], [6, 5, 4, 3, 2, 1]]) / 21
     labels = np.array([0, 0, 0, 4])
-    scores = tally([(np.log(chances), labels), (np.full((4, 6), np.nan), np.full(4, -1))], "abcdef")
+    scores = score_predictions([(np.log(chances), labels), (np.full((4, 6), np.nan), np.full(4, -1))], "abcdef")
     assert (scores.top1, scores.top5, scores.count, scores.per_class) == (0.5, 0.75, 4, {"a": 2 / 3, "e": 0})
     assert scores.mean_class_recall == 1 / 3 and scores.confusions == [[0, 0, 2], [0, 5, 1], [4, 0, 1]]
     assert scores.loss == pytest.approx(-np.log(np.array([6, 6, 1, 2]) / 21).mean())
@@ -35,7 +35,7 @@ def test_scores_by_hand():
 
 @pytest.mark.parametrize("value, top5", [(-1.0, 0.5), (np.nan, 0)])
 def test_a_model_without_an_opinion_is_not_always_right(value, top5):
-    scores = tally([(np.full((4, 6), value), np.array([0, 4, 5, 5]))], "abcdef")
+    scores = score_predictions([(np.full((4, 6), value), np.array([0, 4, 5, 5]))], "abcdef")
     assert (scores.top1, scores.top5) == (0.25, top5)
 
 
@@ -48,7 +48,7 @@ def test_no_batch_is_kept():
             given.append(weakref.ref(chances := jax.device_put(np.zeros((4, 6), np.float32))))
             yield chances, np.arange(4)
 
-    assert tally(batches(), "abcdef").count == 80
+    assert score_predictions(batches(), "abcdef").count == 80
 
 
 def test_logistic_units_are_scaled_to_sum_to_one():
@@ -74,7 +74,9 @@ def test_one_crop_and_ten_on_a_mesh_share_a_program_and_score_as_numpy_does():
     placed = jax.device_put(weights, sharded.shardings(weights))
     batches = [jax.device_put((views[i : i + 8], labels[i : i + 8]), sharded.on(sharded.batch)) for i in (0, 8)]
     for ten_crop, expected in ((False, chances[0]), (True, chances.mean(0))):
-        scores = score_batches(forward, placed, batches, network=network, classes="abcdefghijkl", ten_crop=ten_crop)
+        scores = score_predictions(
+            ((forward(placed, views, ten_crop), labels) for views, labels in batches), "abcdefghijkl"
+        )
         ranks = (expected > expected[np.arange(13), labels[:13], None]).sum(1)
         assert (scores.count, scores.top1, scores.top5) == (13, np.mean(ranks < 1), np.mean(ranks < 5))
         assert scores.loss == pytest.approx(-np.log(expected[np.arange(13), labels[:13]]).mean(), rel=1e-4)

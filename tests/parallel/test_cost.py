@@ -8,7 +8,7 @@ import pytest
 from alexnet_jax.config import Mesh, Model
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.variants import build_network
-from alexnet_jax.parallel.cost import HARDWARE, predict
+from alexnet_jax.parallel.cost import HARDWARE, predict_cost
 from alexnet_jax.parallel.planner import rank
 from tests.steps import make_step, narrow, trace
 
@@ -65,10 +65,12 @@ def test_planned_bytes_are_the_compiled_steps_and_nothing_big_is_gathered(varian
     lowered = trace(step, batch).lower()
     # The CPU's compiler widens bfloat16 collectives, so those are counted before it has seen them.
     found = list(collectives(lowered.compile().as_text() if precision == "float32" else lowered.as_text("hlo"), 8))
-    planned = predict(network, step.sharded.layout, batch, precision, H100).bytes_sent_per_device
+    planned = predict_cost(network, step.sharded.layout, batch, precision, H100).bytes_sent_per_device
     assert planned == pytest.approx(sum(sent for *_, sent in found), rel=0.02)
     unknown = type("Unknown", (type(step.sharded.layout),), {})(*mesh, precision)  # a user's is read from its program
-    assert predict(network, unknown, batch, precision, H100).bytes_sent_per_device == pytest.approx(planned, rel=0.02)
+    assert predict_cost(network, unknown, batch, precision, H100).bytes_sent_per_device == pytest.approx(
+        planned, rel=0.02
+    )
     gathered = [shape for operation, shapes, _ in found if operation == "all-gather" for shape in shapes]
     assert not any(shape[-1] == 3 or shape in [(9216, 4096), (4096, 4096), (4096, 1000)] for shape in gathered)
 

@@ -18,7 +18,7 @@ from alexnet_jax.data.memory import in_memory_split
 from alexnet_jax.errors import UserError
 from alexnet_jax.inference.checking import check
 from alexnet_jax.inference.classifier import load
-from alexnet_jax.inference.scores import Scores, tally
+from alexnet_jax.inference.scores import Scores, score_predictions
 from alexnet_jax.model.variants import build_network
 from alexnet_jax.report import probe
 from alexnet_jax.report.curves import draw
@@ -293,7 +293,7 @@ def test_speeds_and_curves_are_each_stages_own(tmp_path, logged):
 
 
 def test_a_score_that_chose_the_model_says_so_and_no_class_vanishes(tmp_path, data):
-    scores = vars(tally([(np.log([[0.8, 0.1, 0.1]] * 4), np.array([0, 0, 0, 2]))], CLASSES))
+    scores = vars(score_predictions([(np.log([[0.8, 0.1, 0.1]] * 4), np.array([0, 0, 0, 2]))], CLASSES))
     results = {"step": 20, "scores": {"val": scores, "test": scores}, "chosen_on": "val"}
     write_json(write_run(tmp_path, data) / RESULTS, results)
     page = report(tmp_path)
@@ -328,3 +328,11 @@ def test_the_mesh_of_a_finished_run_is_shown(tmp_path):
     results = {"step": 30, "scores": {}, "mesh": {"layout": "row", "data": 2, "model": 4}}
     write_json(write_run(tmp_path, "synthetic") / RESULTS, results)
     assert "row , on a mesh of data 2 × model 4" in text(section(report(tmp_path), "layout"))
+
+
+def test_a_fine_tunings_headline_is_the_mean_over_classes_with_its_interval(data, run, tmp_path):
+    labels, predicted = np.repeat([0, 1, 2], [40, 10, 10]), np.repeat([0, 1, 2], [50, 5, 5])
+    scores = {"val": vars(score_predictions([(np.float32(np.eye(3)[predicted] - 1), labels)], CLASSES))}
+    page = report(write_run(tmp_path, data, scores=scores, config={"init": str(run)}))
+    # Recalls of 1, 0 and a half, and Wilson's interval for 9 / (1/40 + 2/10) = 40 images.
+    assert "50.0% mean over classes, val, 95% interval 35.2% to 64.8% 75.0% top-1" in text(page)

@@ -76,3 +76,11 @@ def test_it_leads_the_summary_survives_a_pause_and_leaves_the_run_as_it_was(tmp_
     without = train(config, out=tmp_path / "without")
     assert "cross_validation" not in results(without)
     assert_same_run(run, without)
+
+
+@pytest.mark.slow
+def test_two_processes_cross_validate_as_one_does(tmp_path):
+    write_colours(data := tmp_path / "data", 8, noise=150)
+    one, two = (results(train(CACHED, data=data, out=tmp_path / str(n), processes=n)) for n in (1, 2))
+    assert two["cross_validation"]["count"] == 24
+    assert two["cross_validation"]["loss"] == pytest.approx(one["cross_validation"]["loss"], rel=2e-3)

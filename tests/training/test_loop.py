@@ -43,10 +43,10 @@ def test_a_signal_while_running_ahead_loses_no_step(accelerator, photos, tmp_pat
             signal.raise_signal(signal.SIGHUP)
 
     if not alone:  # as one of several processes, which must all stop at the same step
-        monkeypatch.setattr("alexnet_jax.training.run.everyones", lambda value: [value, value])
+        monkeypatch.setattr("alexnet_jax.training.run.allgather", lambda value: [value, value])
     with pytest.raises(Stopped):
         train(LONG, data=photos, out=tmp_path / "run", steps=120, callbacks=[interrupt])
-    assert 20 < rows(tmp_path / "run")[-1]["step"] == checkpoint_steps(tmp_path / "run")[0] <= 20 + 3 * loop.MOST_UNSEEN
+    assert 20 < rows(tmp_path / "run")[-1]["step"] == checkpoint_steps(tmp_path / "run")[0] <= 20 + 3 * loop.MOST_UNREAD
     for name in ("run", "whole"):
         train(LONG, data=photos, out=tmp_path / name, steps=120)
     assert (tmp_path / "run/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()

@@ -6,14 +6,14 @@ import pytest
 
 from alexnet_jax.config import CONFIGS, Optimizer, Schedule, load_config, override, refuse_idle_fields, validate
 from alexnet_jax.runs.settle import choose_precision, settle
-from alexnet_jax.training.optimizers import make_rule
+from alexnet_jax.training.optimizers import optimizer_factory
 from alexnet_jax.training.schedules import Plateau, make_schedule
 from alexnet_jax.training.stages import plan_stages
 from tests.steps import narrow
 
 
 def update_rule(optimizer, rate):
-    return make_rule(optimizer, narrow("owt"))(rate)
+    return optimizer_factory(optimizer, narrow("owt"))(rate)
 
 
 def rate_factor(schedule, step, steps):

@@ -133,7 +133,9 @@ class Columns:
         """Those of them whose few values recur, and whose heading does not say that they are something else."""
         others = [i for i in self.others if not is_remark(self.table.head[i])]
         if len(others) > 3 and all(self._is_numeric(i) and not self._is_yes_no(i) for i in others[-2:]):
-            others = [i for i in others if names_labels(self.table.head[i]) or not self._is_numeric(i)]  # a box
+            others = [
+                i for i in others if names_labels(self.table.head[i]) or not self._is_numeric(i)
+            ]  # not a bounding box's
         others = [i for i in others if not self._is_free_form(i)]
         return [i for i in others if 1 < len(self.values[i]) <= max(2, len(self.found) / 2)]
 
@@ -188,7 +190,7 @@ class Columns:
         return all(re.fullmatch(r"[-\d.]*", value) for value in self.values[i])
 
     def _is_yes_no(self, i: int) -> bool:
-        """A few other cells do not change what it is."""
+        """Whether nine in ten of its cells are 0 or 1, yes or no, and the like."""
         return sum(count for value, count in self.values[i].items() if value.lower() in TRUTHS) > 0.9 * len(self.found)
 
     def _check_yes_no(self, columns: list[int], error: type[UserError]) -> None:

@@ -49,14 +49,14 @@ def _is_mask_name(name: str) -> bool:
 
 def _named_as_masks(pictures: list[File]) -> list[File]:
     names = "".join([file.name for file in pictures]).lower()
-    if not any(word + "." in names or word + "_" in names for word in MASK_WORDS):  # much the quickest way to no
+    if not any(word + "." in names or word + "_" in names for word in MASK_WORDS):  # a quick way to rule them out
         return []
     stems = {file.stem for file in pictures}
     return [file for file in pictures if (end := _ENDING.search(file.stem)) and file.stem[: end.start()] in stems]
 
 
 def _are_masks(masks: Folder, pictures: Folder, beside_originals: bool) -> bool:
-    """Whether there is about one for each picture, and more than that to go by: `mask/` may show people in masks.
+    """Whether there is about one for each picture, and names or colours agree: `mask/` may show people in masks.
 
     `beside_originals`: the other folder's name says nothing of its pictures, as with `images/`.
     """

@@ -30,13 +30,8 @@ def _explained(file: File) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (
-        pa.ArrowException,
-        OSError,
-        ValueError,
-        KeyError,
-        OverflowError,
-    ) as error:  # never the disk's
+    # A failing disk is a UserError already, so this OSError is Arrow's.
+    except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         reason = " ".join(str(error).split()).rstrip(".")[:100]
         advice = "Fetch it again" if isinstance(file.content, str) else "Unpack its archive, or fetch it again"
         raise UserError(f"Cannot read {file.name} as Parquet ({reason}). {advice}.") from error

@@ -30,7 +30,7 @@ class Sheet:
             raise names_no_picture(table.name)
         self.columns = Columns(table, list(candidates), self.names, input)
 
-        # A folder above the pictures speaks for them already, and may be a class.
+        # The table's folder names a split only if the pictures are elsewhere. Otherwise it may be a class.
         apart = not next(iter(candidates.values()))[0].name.startswith(self.folder + "/")
         self.split = split_of(self.stem) or (split_of(self.folder.rpartition("/")[2]) if apart else "")
         self.row_splits = self.columns.splits(candidates)

@@ -98,7 +98,7 @@ def test_cifar(tmp_path, form, protocol):
     assert (dataset.classes[0], dataset.classes[9]) == ("airplane", "truck")
     for split, first in ((dataset.splits["train"], 0), (dataset.splits["test"], 15)):
         order = sorted(range(first, first + len(split)), key=lambda i: i % 10)
-        np.testing.assert_array_equal(split.views(range(len(split))), images[order])
+        np.testing.assert_array_equal(mini.views(split), images[order])
         assert split.labels.tolist() == [i % 10 for i in order]
     assert load(write(tmp_path / "unpacked", files), resize=32).fingerprint == dataset.fingerprint
 
@@ -110,7 +110,7 @@ def test_cifar_as_python_2_pickled_it(tmp_path):
     np.testing.assert_array_equal(pickle.loads(batch, encoding="latin1")["data"], planes)
     dataset = load(write(tmp_path, {"data_batch_1": batch}), resize=32)
     assert dataset.classes == ("cat", "horse")
-    np.testing.assert_array_equal(dataset.splits["train"].views([0, 1]), images)
+    np.testing.assert_array_equal(mini.views(dataset.splits["train"]), images)
 
 
 def test_a_pickle_never_runs_code(tmp_path):
