@@ -32,10 +32,19 @@ lint: install
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# The rows that read files are written to the docs only if PHOTOS names class folders of real JPEGs.
+# Measures the docs' tables again. A table that needs data is left as it is unless that is named: PHOTOS (class folders
+# of real JPEGs), TRUNK (pretrained convolutions) with CIFAR (train/ and test/ class folders) or FASHION (its .gz files).
+BENCHMARK = TORCH_PYTHON=$(TORCH_PYTHON) .venv/bin/python benchmarks
 benchmark: install $(TORCH_PYTHON)
-	TORCH_PYTHON=$(TORCH_PYTHON) .venv/bin/python benchmarks/speed.py --write $(if $(PHOTOS),--photos "$(PHOTOS)")
-	.venv/bin/python benchmarks/limits.py
+	$(BENCHMARK)/speed.py --write $(if $(PHOTOS),--photos "$(PHOTOS)")
+	$(BENCHMARK)/limits.py --write
+	$(if $(PHOTOS),$(BENCHMARK)/input.py speed "$(PHOTOS)" --count 4000 --write)
+	$(BENCHMARK)/input.py planning --write
+	$(BENCHMARK)/input.py scale --count 130000 --write
+	$(if $(and $(TRUNK),$(CIFAR)),$(BENCHMARK)/labels.py "$(TRUNK)" "$(CIFAR)/test" --write)
+	$(if $(and $(TRUNK),$(CIFAR)),$(BENCHMARK)/transfer.py "$(TRUNK)" "$(CIFAR)" --write)
+	$(if $(and $(TRUNK),$(FASHION)),$(BENCHMARK)/transfer.py "$(TRUNK)" "$(FASHION)" --write)
+	$(if $(shell unshare --net tc qdisc show >/dev/null 2>&1 && echo root),$(BENCHMARK)/slow_link.py --write)
 
 .venv/installed-$(EXTRAS): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("alexnet-jax needs Python 3.12 or later, and $(PYTHON) is %d.%d. Try: make PYTHON=python3.12" % sys.version_info[:2])'

@@ -122,8 +122,12 @@ class Bench:
         place: str = "host",
         window: int = 1,
         windows: int = 5,
+        defaults: bool = False,
     ) -> Contenders:
-        """Images/s in `windows` windows of `window` steps, after WARM_UP more: on noise, or on so many files."""
+        """Images/s in `windows` windows of `window` steps, after WARM_UP more: on noise, or on so many files.
+
+        `defaults` adds PyTorch without its tuning, which is slow to time and never the best peer.
+        """
         windows += WARM_UP
         data = self.folder(files) if files else None
         flags = [*_flags(model), "--batch-size", batch, "--precision", precision, "--processes", processes]
@@ -149,13 +153,13 @@ class Bench:
         if not self.quick and not files:
             peers["compiled"] = partial(peer, mode="default")
             peers |= {"CUDA graphs": partial(peer, mode="reduce-overhead")} if self.device == "cuda" else {}
-        if not self.quick and self.device == "cpu":
+        if defaults and not self.quick:
             peers[DEFAULTS] = partial(peer, tuned=False)
         return self.line_up(ours, peers)
 
     def headline(self) -> Contenders:
         stock = {STOCK: lambda: json.loads(python(PEERS / "stock_jax.py", 128, 3).output)[1:]}
-        return self.training(windows=7) | (stock if self.pytorch and not self.quick else {})
+        return self.training(windows=7, defaults=True) | (stock if self.pytorch and not self.quick else {})
 
     def fit(self) -> Contenders:
         def ours() -> list[float]:

@@ -1,7 +1,7 @@
 """The speed of packing and loading.
 
 python benchmarks/input.py speed FOLDER    class folders of real JPEGs, beside torchvision (TORCH_PYTHON)
-python benchmarks/input.py tables          the host's work for a step whose images are on the device
+python benchmarks/input.py planning        the host's work for a step whose images are on the device
 python benchmarks/input.py scale           time and memory with up to 1.3 million tiny pictures
 """
 
@@ -21,6 +21,7 @@ from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
+from tables import Table, machine
 
 from alexnet_jax.config import Input
 from alexnet_jax.data.cores import cores
@@ -109,43 +110,43 @@ def loaded(path: Path) -> float:
         return len(split) / (time.perf_counter() - start)
 
 
-def speed(source: Path, scratch: Path, count: int) -> None:
-    folder = scratch / "images"
-    repeat(find_pictures(source), folder, count)
-    print(f"{count:,} files, {cores()} cores, batches of {BATCH} crops of 224\n")
-    peers = {}
-    for crop, output in itertools.product(("random", "resized"), ("float32", "uint8")):
-        peers[crop, output] = torchvision(folder, crop, output)
-        print(f"torchvision, {crop} crops, {output}: {peers[crop, output]:,.0f} images/s", flush=True)
+def speed(source: Path, scratch: Path, count: int, write: bool) -> None:
+    folder, pictures = scratch / "images", find_pictures(source)
+    repeat(pictures, folder, count)
+    caption = f"{len(pictures):,} files, repeated to {count:,}, on {machine(pytorch=True)}:"
+    headings = "Work", "Images/s", "× tuned torchvision", "Trainer's CPU, µs an image"
+    table, tuned = Table("input.md", "loading", headings, caption, write), {}
+    for crop in ("random", "resized"):
+        usual, tuned[crop] = (torchvision(folder, crop, output) for output in ("float32", "uint8"))
+        table.add(f"torchvision, {crop} crops, tuned (and usual)", f"{tuned[crop]:,.0f} ({usual:,.0f})", "", "")
 
-    def report(title: str, rate: float, crop: str) -> None:
-        ratios = ", ".join(f"{rate / peers[crop, output]:.2f}× {output}" for output in ("float32", "uint8"))
-        print(f"{title}: {rate:,.0f} images/s ({ratios})", flush=True)
+    def report(work: str, crop: str, rate: float, cpu: float | None = None) -> None:
+        table.add(work, f"{rate:,.0f}", f"{rate / tuned[crop]:.1f}", f"{cpu * 1e6:.1f}" if cpu else "")
 
     for encoding in ("jpeg", "raw"):
         path, seconds = pack(folder, encoding, 256)
-        size = (path / "train.records").stat().st_size / count / 1000
-        report(f"packing as {encoding}, {size:.0f} kB each", count / seconds, "random")
+        report(f"Packing as `{encoding}`", "random", count / seconds)
         for crop in ("random", "resized"):
-            rate, cpu = delivered(path, crop, cores())
-            report(f"{encoding} pack, {crop} crops, {cpu * 1e6:.1f} µs of the trainer's CPU each", rate, crop)
+            report(f"A `{encoding}` pack, {crop} crops", crop, *delivered(path, crop, cores()))
         if encoding == "jpeg":
-            one, every = (delivered(path, "random", workers)[0] for workers in (1, cores()))
-            print(f"one worker: {one:,.0f} images/s; {cores()} make {every / one:.2f}× that", flush=True)
-            print(f"loading onto the device: {loaded(path):,.0f} images/s", flush=True)
+            report("A `jpeg` pack, random crops, one worker", "random", *delivered(path, "random", 1))
+            report("Loading a `jpeg` pack onto the device", "random", loaded(path))
 
 
-def tables(count: int) -> None:
+def planning(count: int, write: bool) -> None:
     """Images of 8×8 pixels stand for ImageNet's: the host's work depends only on their number."""
     images = np.broadcast_to(np.uint8(0), (count, 8, 8, 3))
     split = in_memory_split((images, np.arange(count) % 1000), resize=8, classes=None)
+    caption = f"For {count:,} images, on {machine()}:"
+    table = Table("input.md", "planning", ("Batch", "`random`", "`resized`"), caption, write)
     for batch in (8, 1024, 8192):
         with feed_of(split, batch, "device", workers=0) as feed:
             feed.load(lambda: None)
-            for crop in ("center", "random", "resized"):
+            cells = []
+            for crop in ("random", "resized"):
                 with closing(feed.batches(Crop(crop, 7, 8), 0)) as batches:
-                    steps, cpu = timed(batches, 1.0)
-                print(f"batch {batch}, {crop}: {cpu * 1e6:,.0f} µs of CPU a step, {steps * batch:,.0f} images/s")
+                    cells.append(f"{timed(batches, 1.0)[1] * 1e6:,.0f}")
+            table.add(f"{batch:,}", *cells)
 
 
 def peak_megabytes() -> float:
@@ -153,7 +154,7 @@ def peak_megabytes() -> float:
 
 
 def pack_tiny(folder: Path):
-    return *pack(folder, "auto", 8), time.process_time(), peak_megabytes()
+    return *pack(folder, "auto", 8), peak_megabytes()
 
 
 def load_tiny(path: Path):
@@ -175,32 +176,34 @@ def in_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def scale(scratch: Path, most: int) -> None:
+def scale(scratch: Path, most: int, write: bool) -> None:
     rng = np.random.default_rng(0)
     originals = [scratch / "originals" / f"{label:04d}" / "image.bmp" for label in range(1000)]
     for path in originals:
         path.parent.mkdir(parents=True)
         Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).save(path)
+    headings = "Files", "Packing, s", "Its peak MB", "First batch, s", "Peak MB after 0.1, 1 and 2 epochs"
+    table = Table("input.md", "scale", headings, f"On {machine()}:", write)
     for count in (most // 100, most // 10, most):
         repeat(originals, scratch / str(count), count)
-        path, seconds, cpu, megabytes = in_new_process(pack_tiny, scratch / str(count))
-        print(f"packing {count:,} files: {seconds:.1f} s, {cpu:.1f} s of CPU, {megabytes:,.0f} MB at most", flush=True)
-    first, peaks = in_new_process(load_tiny, path)
-    print(f"first batch after {first:.1f} s; MB at most after 0.1, 1 and 2 epochs: {peaks}")
+        path, seconds, megabytes = in_new_process(pack_tiny, scratch / str(count))
+        first, peaks = in_new_process(load_tiny, path)
+        table.add(f"{count:,}", f"{seconds:.1f}", f"{megabytes:,.0f}", f"{first:.1f}", ", ".join(map(str, peaks)))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "tables", "scale"])
+    parser.add_argument("what", choices=["speed", "planning", "scale"])
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--count", type=int, help="files: 20,000 for speed, and otherwise 1,300,000")
+    parser.add_argument("--write", action="store_true", help="put the table into docs/input.md")
     options = parser.parse_args()
     if options.what == "speed" and not (options.folder and "TORCH_PYTHON" in os.environ):
         parser.error("speed needs a FOLDER of class folders, and TORCH_PYTHON set to a Python with torchvision")
     with tempfile.TemporaryDirectory() as scratch:
         if options.what == "speed":
-            speed(options.folder, Path(scratch), options.count or 20_000)
-        elif options.what == "tables":
-            tables(options.count or 1_300_000)
+            speed(options.folder, Path(scratch), options.count or 20_000, options.write)
+        elif options.what == "planning":
+            planning(options.count or 1_300_000, options.write)
         else:
-            scale(Path(scratch), options.count or 1_300_000)
+            scale(Path(scratch), options.count or 1_300_000, options.write)

@@ -1,6 +1,6 @@
 """How many swapped labels `alexnet check` has among its first 100 suspects, and in how many seconds.
 
-    python benchmarks/labels.py MODEL cifar10/test [--peer]
+    python benchmarks/labels.py MODEL cifar10/test [--peer] [--write]
 
 Each of three seeds takes its own 100 images of every class folder, and gives 5% of them another label at random.
 --peer ranks the same features with cleanlab instead, which must be installed with scikit-learn.
@@ -14,9 +14,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from tables import Table, machine
 
 EACH, SWAPPED, FIRST = 100, 0.05, 100
 
@@ -40,9 +42,8 @@ def ours(model: str, data: Path) -> dict[str, list[str]]:
     """The whole command, with nothing packed or compiled before."""
     command = [sys.executable, "-m", "alexnet_jax", "check", data, "--model", model, "--json"]
     environment = os.environ | {"ALEXNET_CACHE": str(data.with_name("cache"))}
-    start = time.perf_counter()
     found = json.loads(subprocess.check_output([*command, "--out", data.with_suffix(".html")], env=environment))
-    return {f"check, {time.perf_counter() - start:.1f} s": [suspect["file"] for suspect in found["suspects"]]}
+    return {"check": [suspect["file"] for suspect in found["suspects"]]}
 
 
 def peer(model: str, data: Path) -> dict[str, list[str]]:
@@ -75,12 +76,20 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("images", type=Path)
     parser.add_argument("--peer", action="store_true")
-    options = parser.parse_args()
+    parser.add_argument("--write", action="store_true", help="put the row into docs/inference.md")
+    options, shares, seconds = parser.parse_args(), defaultdict(list), []
     for seed in range(3):
         with tempfile.TemporaryDirectory() as scratch:
-            wrong = write_noisy(options.images, data := Path(scratch, "photos"), seed)
+            wrong, start = write_noisy(options.images, data := Path(scratch, "photos"), seed), time.perf_counter()
             for name, ranking in (peer if options.peer else ours)(options.model, data).items():
-                print(f"seed {seed}: {len(wrong & set(ranking[:FIRST])) / len(wrong):.0%}  {name}", flush=True)
+                shares[name].append(len(wrong & set(ranking[:FIRST])) / len(wrong))
+            seconds.append(time.perf_counter() - start)
+    best = max(shares.values(), key=sum)
+    caption = f"`{'/'.join(options.images.resolve().parts[-2:])}`, on {machine()}:"
+    table = Table("inference.md", "labels", ("Method", "Three seeds", "Mean", "Seconds"), caption, options.write)
+    method = f"cleanlab, the best of {len(shares)} settings" if options.peer else "`alexnet check`"
+    time_taken = "" if options.peer else f"{np.mean(seconds):.0f}"
+    table.add(method, ", ".join(f"{share:.0%}" for share in best), f"{np.mean(best):.0%}", time_taken)
 
 
 if __name__ == "__main__":

@@ -10,28 +10,24 @@ Each of the GPU's groups is sized for under eight minutes on a cold machine.
 
 import argparse
 import os
-import platform
-import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from contenders import DEFAULTS, OTHER, OURS, STOCK, TORCHVISION, Bench, Contenders
-from running import CHECKOUT, ENVIRONMENT
+from contenders import OTHER, OURS, STOCK, TORCHVISION, Bench, Contenders
+from running import ENVIRONMENT
+from tables import Table, machine
 
 from alexnet_jax.config import Model, load_config
-from alexnet_jax.data.cores import cores
 from alexnet_jax.gpus import usable_gpus
+from alexnet_jax.ops.backend import cpu_has_bfloat16
 
-PAGE = CHECKOUT / "docs" / "performance.md"
 HEADINGS = {
-    "CPU": ["Row", "Work", "Ours", "Best peer", "PyTorch's defaults", "Stock JAX", "Ratio", "Our peak GB"],
+    "CPU": ["Row", "Work", "Ours", "Best peer", "Ratio", "Other peers", "Our peak GB"],
     "GPU": ["Row", "Work", "Ours", "Best peer", "Ratio"],
 }
 type Results = dict[str, list[float]]
@@ -137,44 +133,16 @@ def summary(values: list[float] | None) -> str:
     return f"{middle} ({least}–{most})" if len(values) > 1 else middle
 
 
-def table_line(table: str, name: str, results: Results, peak_bytes: int) -> str:
-    row, peer = (CPU | GPU)[name], best_peer(results)
-    cells = {"Row": f"`{name}`", "Work": row.work, "Ours": summary(results[OURS])}
-    cells |= {"PyTorch's defaults": summary(results.get(DEFAULTS)), "Stock JAX": summary(results.get(STOCK))}
+def table_cells(kind: str, name: str, results: Results, peak_bytes: int) -> list[str]:
+    peer = best_peer(results)
+    cells = {"Row": f"`{name}`", "Work": (CPU | GPU)[name].work, "Ours": summary(results[OURS])}
     cells |= {"Our peak GB": f"{peak_bytes / 1e9:.1f}"} if peak_bytes else {}
     if peer:
         cells["Best peer"] = f"{summary(results[peer])} {peer}"
         cells["Ratio"] = f"**{median(results[OURS]) / median(results[peer]):.2f}**"
-    return _joined([cells.get(heading, "") for heading in HEADINGS[table]])
-
-
-def _joined(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def caption(table: str) -> str:
-    """The machine and the libraries that are being timed."""
-    about = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-    machine = f"{cores()} cores of {next(iter(re.findall(r'model name\s*: (.+)', about)), platform.machine())}"
-    if platform.machine() == "x86_64":
-        machine += f" {'with' if 'avx512f' in about else 'without'} AVX-512"
-    if table == "GPU":
-        cards = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True)
-        machine = f"one {cards.splitlines()[0]} and {machine}"
-    ask = "import importlib.metadata as metadata; print(metadata.version('torch'))"
-    torch = subprocess.check_output([os.environ["TORCH_PYTHON"], "-c", ask], text=True).strip()
-    return f"On {machine}, with jax {version('jax')} and PyTorch {torch}:"
-
-
-def with_line(page: str, table: str, heading: str, name: str, line: str) -> str:
-    """The page with this line in the table. Lines that were timed under another heading do not stay under this one."""
-    start, end = f"<!-- {table} table -->\n", f"\n<!-- end of {table} table -->"
-    before, _, rest = page.partition(start)
-    old, _, after = rest.partition(end)
-    kept = re.findall(r"(?m)^(\| `([^`]+)` \|.*)$", old) if heading in old.splitlines() else []
-    lines = {row: text for text, row in kept} | {name: line}
-    top = ["", heading, "", _joined(HEADINGS[table]), "|---" * len(HEADINGS[table]) + "|"]
-    return before + start + "\n".join([*top, *(lines[row] for row in CPU | GPU if row in lines), ""]) + end + after
+    others = [who for who in results if who not in (OURS, OTHER, peer)]
+    cells["Other peers"] = ", ".join(f"{summary([median(results[who])])} {who}" for who in others)
+    return [cells.get(heading, "") for heading in HEADINGS[kind]]
 
 
 def parse_options() -> argparse.Namespace:
@@ -204,12 +172,16 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    table, chosen = ("GPU", options.rows or list(GROUPS)) if options.gpu else ("CPU", options.rows or list(CPU))
+    kind, chosen = ("GPU", options.rows or list(GROUPS)) if options.gpu else ("CPU", options.rows or list(CPU))
     names = [name for choice in chosen for name in GROUPS.get(choice, [choice])] if options.gpu else chosen
+    if not (options.rows or options.gpu or cpu_has_bfloat16()):  # both sides would only emulate it
+        names.remove("bfloat16")
     if options.gpu:  # PyTorch gets one too
         ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     elif usable_gpus():
         ENVIRONMENT["JAX_PLATFORMS"] = "cpu"
+    caption = f"On {machine(gpu=options.gpu, pytorch=not options.no_pytorch)}:"
+    table = Table("performance.md", kind, HEADINGS[kind], caption, options.write, [f"`{row}`" for row in CPU | GPU])
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), "cuda" if options.gpu else "cpu", options.photos, options.cifar)
         bench.against = options.against and options.against.resolve()
@@ -221,13 +193,12 @@ def main() -> None:
             results = measure(row.contenders(bench), options.repeats or (1 if options.gpu else 2))
             everyone = "; ".join(f"{who} {summary(values)}" for who, values in results.items())
             print(f"{name}: {everyone}. Target: {row.target or 'none'}", file=sys.stderr)
-            print(line := table_line(table, name, results, bench.peak_bytes), flush=True)
+            generated = row.needs_photos and not options.photos
+            replace(table, write=table.write and not generated).add(*table_cells(kind, name, results, bench.peak_bytes))
             if OTHER in results:
                 print(f"{name}: {median(results[OURS]) / median(results[OTHER]):.2f} × {options.against}", flush=True)
-            if options.write and row.needs_photos and not options.photos:
+            if table.write and generated:
                 print(f"{name} was not written: the table is of real photos. Give --photos.", file=sys.stderr)
-            elif options.write:
-                PAGE.write_text(with_line(PAGE.read_text(), table, caption(table), name, line))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Transfer learning from the same pretrained convolutions, on balanced and on unequal classes.
 
-    TORCH_PYTHON=... python benchmarks/transfer.py WEIGHTS.safetensors DATA [--seeds 0 1 2] [--only NAME ...]
+    TORCH_PYTHON=... python benchmarks/transfer.py WEIGHTS.safetensors DATA [--seeds 0 1 2] [--only NAME ...] [--write]
 
 DATA has train/ and test/ class folders, or Fashion-MNIST's four .gz files. Only the first 1,000 training images of
 each class are drawn from, so that recipes can be chosen on the others.
@@ -14,7 +14,9 @@ Seconds are whole processes, packing included, and leave out scoring the test im
 import argparse
 import gzip
 import json
+import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +26,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 from running import CHECKOUT, alexnet, pytorch
+from tables import Table, machine
 
 POOL, TESTED = 1000, 200  # images of each class
 UNEQUAL, WRONG, COPIES = (131, 90, 60, 16, 4), 8, 25
@@ -118,23 +121,27 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
     parser.add_argument("--checkout", type=Path, default=CHECKOUT, help="measure another version of the project")
-    options, results = parser.parse_args(), {}
+    parser.add_argument("--write", action="store_true", help="put the rows into docs/transfer.md")
+    options = parser.parse_args()
+    if options.write and options.checkout != CHECKOUT:
+        parser.error("--write is for this checkout's results")
+    kind = "folders" if (options.source / "train").is_dir() else "Fashion-MNIST"
+    caption = f"`{options.source.name}`, on {machine(pytorch='TORCH_PYTHON' in os.environ)}:"
+    seeds = ", ".join(map(str, options.seeds))
+    headings = "Experiment", f"Seeds {seeds}", "Mean", "The intervals that the runs reported", "Seconds"
+    table = Table("transfer.md", kind, headings, caption, options.write, [f"`{name}`" for name in EXPERIMENTS])
     with tempfile.TemporaryDirectory() as scratch:
         files = list_files(options.source, Path(scratch, "source"))
         for name in options.only:
-            draw, measure = EXPERIMENTS[name]
+            (draw, measure), runs = EXPERIMENTS[name], []
             for seed in options.seeds:
                 draw(files, seed, data := Path(scratch, f"{name}-{seed}"))
-                results[name, seed] = measure(options, data, seed)
-                print(f"{name}, seed {seed}: {results[name, seed]}", flush=True)
-    print("| | Mean over classes, % | Seconds | Reported intervals that cover it |\n|---|---|---|---|")
-    for name in options.only:
-        runs = [results[name, seed] for seed in options.seeds]
-        accuracy, seconds = np.transpose([run[:2] for run in runs])
-        spread = f" ± {100 * accuracy.std(ddof=1):.1f}" if len(runs) > 1 else ""
-        covers = [run.reported["low"] <= run.accuracy <= run.reported["high"] for run in runs if run.reported]
-        covered = f"{sum(covers)} of {len(covers)}" if covers else ""
-        print(f"| {name} | {100 * accuracy.mean():.1f}{spread} | {seconds.mean():.0f} | {covered} |")
+                runs.append(measure(options, data, seed))
+                print(f"{name}, seed {seed}: {runs[-1]}", file=sys.stderr, flush=True)
+            accuracy, seconds = np.transpose([run[:2] for run in runs])
+            intervals = (f"{100 * r.reported['low']:.1f}–{100 * r.reported['high']:.1f}" for r in runs if r.reported)
+            each, mean = ", ".join(f"{100 * x:.1f}" for x in accuracy), f"**{100 * accuracy.mean():.1f}**"
+            table.add(f"`{name}`", each, mean, ", ".join(intervals), f"{seconds.mean():.0f}")
 
 
 if __name__ == "__main__":
