@@ -28,6 +28,10 @@ class Table:
     write: bool  # or only print
     order: Sequence[str] = ()  # of the rows, by their first cells. By default, that in which they first came
 
+    def __post_init__(self) -> None:
+        if self.write and f"<!-- {self.name} table -->" not in (DOCS / self.page).read_text():
+            sys.exit(f"docs/{self.page} has no place for the {self.name} table.")
+
     def add(self, *cells: object) -> None:
         """Prints a row, and writes it in place of its namesake. Rows from under another caption are dropped."""
         print(line := _joined(cells), flush=True)

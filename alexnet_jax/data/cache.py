@@ -96,7 +96,9 @@ def contents(pack_dir: str | None = None) -> list[Entry]:
 
 
 def _is_own_features(path: Path) -> bool:
-    return bool(FEATURES.fullmatch(path.name)) and os.access(path, os.R_OK)  # only its owner can read one
+    """Or what a killed run left of them. Only their owner can read them."""
+    abandoned = CUT_SHORT.fullmatch(path.name) and FEATURES.match(path.name, 1) and _is_idle([path])
+    return bool(FEATURES.fullmatch(path.name) or abandoned) and os.access(path, os.R_OK)
 
 
 def _programs() -> list[Path]:

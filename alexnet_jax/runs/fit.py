@@ -99,7 +99,7 @@ def fit(
 
 
 def _reopen(job: Job) -> None:
-    """Checks the folder again, now that the folder is locked: another run may have used it while this one packed."""
+    """Checks the folder again, now that it is locked: another run may have used it while this one packed."""
     if earlier := files.earlier_run(job.folder):
         refuse_changes(job.folder, earlier, job.config)
         refuse_other_run(job.folder, earlier, job.record)

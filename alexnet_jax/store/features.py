@@ -1,7 +1,6 @@
 """A pretrained trunk's features, kept beside the packs, so that after a few edits only new pictures are computed."""
 
 import os
-import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,9 +33,14 @@ class FeatureCache:
     def of(
         cls, data: Dataset, use: Literal["training", "labels"], network: Network, size: int
     ) -> "FeatureCache | None":
-        """None for data in memory, for more than `MOST_BYTES`, and for a user's layer, whose code may have changed."""
+        """None for more than `MOST_BYTES`, for a user's layer, whose code may have changed, and if any of the
+        pictures are in memory, where they have no checksums.
+        """
         origin = read_origin(data.path) if data.path else None
-        if not (data.path and origin) or size > MOST_BYTES or any(isinstance(x, Custom) for x in network.trunk):
+        splits = [data.splits["train"]] if use == "training" else (data.with_copies or data.splits).values()
+        if not (data.path and origin and all(split.path for split in splits)):
+            return None
+        if size > MOST_BYTES or any(isinstance(x, Custom) for x in network.trunk):
             return None
         source = f"{stem(origin.source, origin.resize)}{checksum(os.fsencode(origin.source)):016x}"
         return cls(data.path.with_name(f"{source}.{use}.npz"))
@@ -59,7 +63,7 @@ class FeatureCache:
             places |= {picture: place for place, picture in enumerate(pictures[missing].tolist(), len(known))}
             features = np.concatenate([features, compute(missing)]) if len(known) else compute(missing)
         features = features[[places[picture] for picture in pictures.tolist()]]
-        if len(missing):
+        if len(missing) or not np.isin(known, pictures).all():  # a deleted photo's features go too
             with suppress(OSError), atomic(self.path) as scratch:  # the folder may be read-only or full
                 scratch.touch(0o600)
                 with scratch.open("wb") as file:
@@ -67,18 +71,17 @@ class FeatureCache:
         return features
 
     def _read(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """Nothing, unless the file is whole (NumPy checks its CRCs) and was made with this key."""
-        damage = OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile
-        with suppress(*damage), self.path.open("rb") as file, np.load(file) as saved:
-            if saved["key"] == key:
+        """Nothing, unless the file is whole and was made with this key. Whatever is wrong with it, it is replaced."""
+        with suppress(Exception), self.path.open("rb") as file, np.load(file) as saved:
+            if saved.zip.testzip() is None and saved["key"] == key:  # NumPy may stop reading before a member's CRC
                 return saved["pictures"], saved["features"]
         return np.empty(0, np.uint64), np.empty(0)
 
 
 def _key(model: Trained, settings: object) -> str:
-    network = model.network
+    network, kernels = model.network, (VERSION, jax.__version__, jax.local_devices()[0].device_kind)
     digest = xxhash.xxh3_128(
-        ascii((VERSION, network.trunk, network.image_size, model.preprocessing, settings)).encode()
+        ascii((kernels, network.trunk, network.image_size, model.preprocessing, settings)).encode()
     )
     for array in jax.tree.leaves([subtree(network.trunk_nodes, tree) for tree in (model.params, model.stats)]):
         digest.update(np.asarray(array).tobytes())

@@ -75,7 +75,8 @@ class FrozenTrunk:
         images = self._images(self.split, crops)
         if cache := self._cache():
             model = Trained(sharded.network, *self.weights, (), self.job.record.preprocessing)
-            settings = self.stage.crop, self.mirrors, self.job.precision
+            rounding = self.job.precision, sharded.layout, self.batch, self.job.config.deterministic
+            settings = self.stage.crop, self.mirrors, rounding
             maps = cache.get(self.split.rows, model, settings, self._by_image).view(CACHED)[images].swapaxes(0, 1)
             columns = {"image": maps, "label": np.tile(self.split.labels[images], (len(self.mirrors), 1))}
         else:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from alexnet_jax.config import Config, Optimizer, Schedule, Stage
 from alexnet_jax.config.schema import is_transformation
@@ -113,7 +114,8 @@ def check_stages(config: Config, network: Network) -> None:
 
 def check_functions(config: Config) -> None:
     """Refuses a user's function that could not be called as a step calls it."""
-    if getattr(getattr(config.loss, "func", config.loss), "__module__", "").startswith("optax."):
+    loss = getattr(config.loss, "func", config.loss)  # of a partial
+    if loss and loss is getattr(optax.losses, getattr(loss, "__name__", ""), None):
         raise UserError(
             "optax's losses take labels, not the batch. Give `lambda logits, batch: its_loss(logits, batch['label'])`."
         )

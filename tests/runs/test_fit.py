@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 
 import flax.linen as nn
 import grain
@@ -16,8 +16,9 @@ import pytest
 
 import alexnet_jax
 from alexnet_jax import AlexNet, AverageTo, Conv, Dense, Hybrid, Tanh, UserError, fit, load, train
-from alexnet_jax.config import Augment, Input, Mesh, Optimizer, Schedule, Stage
+from alexnet_jax.config import Augment, Config, Input, Mesh, Optimizer, Schedule, Stage
 from alexnet_jax.store.folder import checkpoint_steps
+from alexnet_jax.training.stages import check_functions
 from tests.smooth import SMOOTH
 from tests.steps import assert_close
 from tests.tiny import assert_same_run, losses, rows, run_command
@@ -248,6 +249,7 @@ import flax.linen as nn, jax, optax
 from alexnet_jax import AverageTo, Conv, Dense, Tanh
 from alexnet_jax.config import Mesh, Model, Schedule
 from alexnet_jax.parallel.layouts import ByRow
+from alexnet_jax.training.stages import check_functions
 from tests.smooth import SMOOTH
 
 class Mine(ByRow):
@@ -309,3 +311,10 @@ def test_mistakes_get_one_line(tmp_path, changes, message):
         fit(
             **{"model": MODEL, "optimizer": optax.sgd(0.1), "data": DATA, "steps": 2, "out": tmp_path} | PLAIN | changes
         )
+
+
+def test_an_adapter_that_wraps_one_of_optaxs_losses_is_not_taken_for_it():
+    theirs = optax.softmax_cross_entropy_with_integer_labels
+    check_functions(Config(loss=wraps(theirs)(lambda logits, batch: theirs(logits, batch["label"]))))
+    with pytest.raises(UserError, match="take labels"):
+        check_functions(Config(loss=partial(theirs, axis=-1)))

@@ -1,5 +1,6 @@
 """Features that are kept between runs give what computing them gives, and only for the same pictures and trunk."""
 
+import os
 import stat
 from dataclasses import replace
 
@@ -7,9 +8,12 @@ import numpy as np
 import pytest
 
 from alexnet_jax import check, train
-from alexnet_jax.config import Augment, Stage, changed
+from alexnet_jax.config import Augment, Config, Stage, changed
 from alexnet_jax.data import cache
-from tests.tiny import losses, write_colours
+from alexnet_jax.inference.checking import check_dataset
+from alexnet_jax.runs.opening import open_data, with_validation
+from alexnet_jax.store.models import read_model
+from tests.tiny import COLOURS, losses, write_colours
 from tests.training.test_folds import CACHED
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -56,8 +60,10 @@ def test_after_corrections_only_new_pictures_are_computed(run, tmp_path, monkeyp
         {"augment": Augment(flip=False), "stages": (Stage(first_layer="head", cached_views=1, crop="center"),)},
         {"augment": Augment(translate=1)},
         {"input.normalize": "data"},
+        {"deterministic": True},
+        {"mesh.layout": "column", "mesh.model": 2, "mesh.wire": "bfloat16", "fake_devices": 2},
     ],
-    ids=["trunk", "mirrors", "augmentation", "preprocessing"],
+    ids=["trunk", "mirrors", "augmentation", "preprocessing", "kernels", "layout"],
 )
 def test_other_features_are_not_taken_for_them(run, changes):
     run("first")
@@ -69,7 +75,10 @@ def test_a_damaged_file_is_computed_again(run, tmp_path):
     (kept,) = (tmp_path / "packs").glob("*.npz")
     whole = kept.read_bytes()
     middle = len(whole) // 2
-    for number, content in enumerate([b"", whole[:middle], whole[:middle] + b"\xff" * 64 + whole[middle + 64 :]]):
+    header_length = whole.rindex(b"\x93NUMPY") + 8  # too short a one shifts every value, and leaves the CRC unread
+    shifted = whole[:header_length] + bytes([whole[header_length] - 2]) + whole[header_length + 1 :]
+    overwritten = whole[:middle] + b"\xff" * 64 + whole[middle + 64 :]
+    for number, content in enumerate([b"", whole[:middle], overwritten, shifted]):
         kept.write_bytes(content)
         assert run(f"damaged {number}") == (expected, [])
 
@@ -80,3 +89,27 @@ def test_check_reuses_its_features_and_sees_a_label_that_was_changed(finished_ru
     (data / "red/0.png").rename(data / "blue/was red.png")
     assert [(photo.file, other) for photo, other in check(data, finished_run).suspects] == [("blue/was red.png", "red")]
     assert "Reusing the features of 36 of 36" in capsys.readouterr().err
+
+
+def test_deleted_pictures_leave_no_features(finished_run, tmp_path):
+    write_colours(data := tmp_path / "data", 12, seed=3)
+    check(data, finished_run, pack_dir=str(packs := tmp_path / "packs"))
+    (data / "red/0.png").unlink()
+    check(data, finished_run, pack_dir=str(packs))
+    (kept,) = packs.glob("*.npz")
+    assert len(np.load(kept)["pictures"]) == 35
+
+    os.utime(abandoned := kept.rename(packs / f".{kept.name}.0123abcd.partial"), (0, 0))
+    (being_written := packs / f".{kept.name}.4567abcd.partial").touch()
+    cache.clean(str(packs))
+    assert being_written.exists() and not abandoned.exists()
+
+
+def test_validation_arrays_are_not_taken_for_one_picture(finished_run, tmp_path):
+    write_colours(data := tmp_path / "data", 12, seed=3)
+    trained, labels = read_model(finished_run), np.arange(12) % 3
+    resize, config = trained.preprocessing.resize, changed(Config(data=str(data)), {"input.val_fraction": 0.0})
+    colours = np.array([COLOURS[name] for name in sorted(COLOURS)])[labels, None, None]
+    images = np.uint8(np.random.default_rng(5).normal(colours, 40, (12, 10, 12, 3)).clip(0, 255))
+    dataset = with_validation(open_data(config, resize, None, None), (images, labels), config, resize)
+    assert check_dataset(dataset, trained).suspects == []
