@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,17 @@ def describe(value: Any) -> str:
     """
     table = hasattr(value, "head")  # whose layers spell themselves out
     return repr(value) if table else ", ".join(_words(value, ()))
+
+
+def without_schedules(description: str) -> str:
+    """A description without what its schedules were made with. Two optimizers that then agree have the same state."""
+    kept, depth = [], 0
+    for word in re.split(r"(\w*schedules?\(|[()])", description):
+        if not depth:
+            kept.append(word)
+        if depth or (word.endswith("(") and "schedule" in word):
+            depth += word.endswith("(") - (word == ")")
+    return "".join(kept)
 
 
 def _words(value: Any, above: tuple[int, ...]) -> Iterator[str]:

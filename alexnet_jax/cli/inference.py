@@ -60,7 +60,7 @@ def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--classes", metavar="FILE", help=CLASSES)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true")
-    form.add_argument("--csv", action="store_true", help="a heading, and a row for each picture")
+    form.add_argument("--csv", action="store_true", help="print a heading, and a row for each picture")
     options = parser.parse_intermixed_args(arguments)
     _spare_gpu_memory()
 
@@ -68,7 +68,8 @@ def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     from alexnet_jax.inference.pictures import list_pictures
 
     if missing := [path for path in options.paths if not path.exists()]:
-        raise UserError(f"{missing[0]} does not exist.")
+        hint = f" To write the answers there, use > {missing[0]}" * (missing[0].suffix in (".csv", ".json"))
+        raise UserError(f"{missing[0]} does not exist.{hint}")
     if not (files := list_pictures(options.paths)):
         raise UserError(f"There are no pictures in {options.paths[0]}.")
     if options.features:
@@ -91,6 +92,8 @@ def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         note(f"Skipped: {error}")
     if options.features:
         outputs.write_features(options.features, [row["file"] for row in rows], features)
+    if options.explain:
+        note(f"The Grad-CAM pictures are in {options.explain}, numbered in the order of the answers.")
     if options.json:
         print(json.dumps(rows))
     elif options.csv:

@@ -69,7 +69,7 @@ class Dataset:
             f"{total:,} classes; {sizes} images." + (self.labels_from and f" Labels come from {self.labels_from}.")
         ]
         if held_out := [name for name in self.splitting["held_out"] if name in self.splits]:
-            lines[0] += f" Held out of its training images: {', '.join(held_out)}."
+            lines[0] += f" The {' and '.join(held_out)} images are held out from the source's training images."
         shown: Sequence[int] = range(total)
         if total > SHOWN:  # the smallest, the largest, and others from first to last
             ends = int(np.argmin(counts["train"])), int(np.argmax(counts["train"]))

@@ -115,7 +115,10 @@ def reopen_dataset(
                     continue
                 elif not origin or origin.stamp != source.stamp:
                     changed = "has changed" if origin else "may have changed"
-                    note(f"{data} {changed} since the run began. The images come from the run's own pack, {folder}.")
+                    note(
+                        f"{data} {changed} since the run began. The images come from the run's own pack, {folder}. "
+                        "To train on the changes, choose another --out."
+                    )
                 return dataset
     if isinstance(source, UserError):
         raise UserError(f"The run's pack is gone, and so is its data. {source}")

@@ -203,7 +203,7 @@ def _regroup(draft: Draft, splits: list[str], rule: Rule) -> list[str]:
     names = some(sorted(examples[i].file.name for i in moves))
     if rule.train_per_class:
         return [f"Left out {len(moves):,} copies or near-copies of images in another split: {names}."]
-    return [f"Moved {len(moves):,} images into the split that has their copies or near-copies: {names}."]
+    return [f"Moved {len(moves):,} image(s) into the split that has their copies or near-copies: {names}."]
 
 
 def colour_statistics(train: Split) -> dict[str, Any]:

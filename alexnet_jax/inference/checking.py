@@ -69,13 +69,15 @@ class Check:
             return [f"{title}: {len(entries):,}", *(f"  {entry}" for entry in entries[:LISTED]), *more]
 
         suspects = [f"{photo.file}: labelled {photo.label}, looks like {other}" for photo, other in self.suspects]
+        sizes = sorted(self.classes.values())
         return [
-            f"{sum(self.classes.values()):,} images in {len(self.classes):,} classes.",
-            *listed(f"Classes with under {TINY} pictures", [f"{c} ({self.classes[c]})" for c in self.tiny_classes]),
+            f"{sum(sizes):,} images in {len(self.classes):,} classes, of {sizes[0]:,} to {sizes[-1]:,} each.",
+            *listed(f"Tiny classes (under {TINY} pictures)", [f"{c} ({self.classes[c]})" for c in self.tiny_classes]),
             *listed("Unreadable files", self.unreadable),
             *listed("Pictures with copies or near-copies", [some([p.file for p in g]) for g in self.duplicates]),
             *listed("Pictures under two labels", [some([f"{p.file} ({p.label})" for p in g]) for g in self.conflicts]),
             *(listed("Labels in doubt, the likeliest to be wrong first", suspects) if self.labels_checked else []),
+            *["Look before you relabel: many of these are only hard pictures."] * bool(suspects),
         ]
 
 

@@ -215,4 +215,4 @@ def _note_omissions(unknown: Counter[str], trained_on: int, unrecorded: list[Any
     if trained_on:
         note(f"Left out {trained_on:,} images that the model trained on. --include-trained scores them too.")
     for source in filter(None, unrecorded):
-        note(f"Not all that {source} or its first weights trained on can be recognised, so some of it may be scored.")
+        note(f"The record of what {source} has trained on is incomplete, so some of its training images may be scored.")

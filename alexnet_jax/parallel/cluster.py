@@ -40,7 +40,10 @@ def start(fake_devices: int | None = None, cpu_devices: int = 1) -> list[Any]:
     if jax.config.jax_platforms != "cpu":
         _start_gpus()
     if fake_devices and (jax.default_backend() != "cpu" or jax.local_device_count() < fake_devices):
-        raise UserError(f"JAX started before it could simulate {fake_devices} devices. Use a new Python process.")
+        raise UserError(
+            f"JAX started before it could simulate {fake_devices} devices. Ask for them before anything else uses JAX, "
+            "in a new Python process."
+        )
     owned = [jax.local_devices(process)[:fake_devices] for process in range(jax.process_count())]
     if len(set(counts := [len(devices) for devices in owned])) > 1:
         raise UserError(f"The processes have {counts} devices. Give each the same number, as --gpus-per-task does.")

@@ -11,7 +11,7 @@ import jax
 from jax import P
 
 from alexnet_jax import allocator
-from alexnet_jax.config import Config, changed
+from alexnet_jax.config import Config, Schedule, changed
 from alexnet_jax.console import console, note
 from alexnet_jax.data import cache
 from alexnet_jax.data.memory import is_in_memory
@@ -21,13 +21,14 @@ from alexnet_jax.parallel import cluster
 from alexnet_jax.runs.opening import in_turn
 from alexnet_jax.runs.resuming import refuse_changes, refuse_other_run
 from alexnet_jax.runs.settle import settle
-from alexnet_jax.runs.summary import describe_results, describe_run
+from alexnet_jax.runs.summary import describe_results, describe_run, length
 from alexnet_jax.store import folder as files
 from alexnet_jax.store.checkpoints import prove_checkpoints
 from alexnet_jax.store.seen import write_seen
 from alexnet_jax.training.job import Job
 from alexnet_jax.training.run import run_job
 from alexnet_jax.training.signals import handling_stops, stop_now
+from alexnet_jax.training.stages import plan_stages
 
 
 def fit(
@@ -87,7 +88,7 @@ def fit(
                 _reopen(job)
             cluster.barrier()
         if files.is_finished(job.folder):
-            note(f"{job.folder} is finished.")
+            note(f"{job.folder} is finished, after {length(job)}. --extend with more of either goes on from there.")
         elif not _train(job, first):
             return job.folder
         if first:
@@ -107,10 +108,10 @@ def _reopen(job: Job) -> None:
             if not files.checkpoint_steps(job.folder):
                 raise UserError(f"{job.folder} has no checkpoint left to extend. Start from it with --init instead.")
             (job.folder / files.RESULTS).unlink(missing_ok=True)
-            note(
-                f"Extending the run from {earlier.config.steps:,} to {job.steps:,} steps. The last stage's schedule is "
-                "laid over the new length, so a learning rate that had decayed rises again."
-            )
+            effect = "The last stage's schedule stretches to it, so a learning rate that had decayed rises again."
+            if not isinstance(plan_stages(job)[-1].schedule, Schedule):
+                effect = "Your own learning rate goes on as given. If it decays, give it a schedule of the new length."
+            note(f"Extending the run from {earlier.config.steps:,} to {job.steps:,} steps. {effect}")
 
 
 def _train(job: Job, first: bool) -> bool:

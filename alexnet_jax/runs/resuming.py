@@ -6,7 +6,7 @@ from typing import Any
 from alexnet_jax.config import Config, flag, flatten, idle_fields, to_json, validate
 from alexnet_jax.errors import UserError
 from alexnet_jax.model.layers import BatchNorm, Custom, Network
-from alexnet_jax.naming import describe
+from alexnet_jax.naming import describe, without_schedules
 from alexnet_jax.store.folder import Record
 
 WHERE_AND_HOW_OFTEN = {
@@ -29,8 +29,9 @@ def refuse_changes(folder: Path, earlier: Record, wanted: Config) -> None:
     if wanted.precision and wanted.precision == earlier.resolved.precision:
         free |= {"precision"}
     longer = wanted.steps > earlier.config.steps
+    stretched = {name for name in old.keys() & new.keys() if _only_its_schedule_differs(name, old[name], new[name])}
     if longer and wanted.extend:
-        free |= {"steps"}
+        free |= {"steps", *stretched}
     changes = [name for name in old | new if old.get(name) != new.get(name) and name not in free]
     by_epochs = all(round(c["epochs"] * earlier.examples / c["batch_size"]) == c["steps"] for c in (old, new))
     if "steps" in changes and by_epochs and old["epochs"] != new["epochs"]:
@@ -39,7 +40,8 @@ def refuse_changes(folder: Path, earlier: Record, wanted: Config) -> None:
         changes.remove("steps")  # they may differ only because the batch size does
     if changes:
         listed = ", ".join(f"{flag(name)} {_typed(old.get(name))} (now {_typed(new.get(name))})" for name in changes)
-        extend = "add --extend to go on for longer, " if longer and changes in (["steps"], ["epochs"]) else ""
+        extendable = longer and set(changes) - stretched in ({"steps"}, {"epochs"})
+        extend = "add --extend to go on for longer, " if extendable else ""
         raise UserError(f"{folder} holds a run with {listed}. Repeat its options, {extend}or choose another --out.")
 
 
@@ -53,6 +55,14 @@ def refuse_other_run(folder: Path, earlier: Record, wanted: Record) -> None:
             f"{folder} updates after every round of the mesh {earlier.resolved.mesh}, and {wanted.resolved.mesh} "
             "would have other rounds. Resume it on as many devices, with the same --mesh.layout and --mesh.model."
         )
+
+
+def _only_its_schedule_differs(name: str, old: Any, new: Any) -> bool:
+    """Of a user's own optimizer or schedule, which only the user can stretch over a longer run."""
+    kind = name.rpartition(".")[2]
+    if old is None or new is None or kind not in ("optimizer", "schedule"):
+        return False
+    return kind == "schedule" or without_schedules(str(old)) == without_schedules(str(new))
 
 
 def _sees_its_batch(network: Network) -> bool:

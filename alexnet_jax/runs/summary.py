@@ -41,7 +41,14 @@ def describe_run(job: Job) -> None:
         f"data {layout.data} × model {layout.model}, layout {job.plan.name}; "
         f"each sends {job.plan.cost.bytes_sent_per_device / 1e6:.1f} MB a step."
     )
-    note(f"Run: {job.steps:,} steps of {job.batch} images in {job.precision}, into {job.folder}")
+    if layout.model == 1 and job.plan.name != "replicated":
+        note("With a model axis of 1, that layout splits nothing. --fake-devices simulates more devices.")
+    note(f"Run: {length(job)}, at a batch of {job.batch} in {job.precision}, into {job.folder}")
+
+
+def length(job: Job) -> str:
+    epochs = round(job.steps * job.batch / job.record.examples, 1)
+    return f"{job.steps:,} steps ({epochs:,g} epochs)"
 
 
 def describe_results(job: Job, own_splits: bool) -> None:
@@ -50,6 +57,8 @@ def describe_results(job: Job, own_splits: bool) -> None:
     scores = {name: Scores(**fields) for name, fields in results.get("scores", {}).items()}
     if job.config.init and results.get("mean_over_classes"):
         note("", *_by_class(results, later_stages=len(job.config.stages) > 1))
+    if results.get("chosen_on"):
+        note(f"The last step did worse on validation, so the run keeps the model of step {results['step']:,}.")
     for name, value in scores.items():
         chosen = f"; {CHOSEN}" if name.partition(",")[0] == results["chosen_on"] else ""
         note(f"Model of step {results['step']:,}: {name} {value}{chosen}")

@@ -19,6 +19,9 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, number: int = signal.SIGTERM) -> None:
         self.number = number
 
+    def __str__(self) -> str:
+        return "The run was stopped. The same call resumes it."
+
 
 @contextmanager
 def handling_stops(handler: Callable[[int], object]) -> Iterator[None]:

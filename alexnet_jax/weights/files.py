@@ -33,7 +33,10 @@ def read_weights(model: str | Path, *, whole: bool = False) -> Trained:
     if str(model) == "torchvision":
         from alexnet_jax.download import download  # the network modules would slow every other start
 
-        model = download(IMAGENET1K_V1, checksum=Path(IMAGENET1K_V1).stem.rpartition("-")[2])
+        try:
+            model = download(IMAGENET1K_V1, checksum=Path(IMAGENET1K_V1).stem.rpartition("-")[2])
+        except UserError as error:
+            raise UserError(f"{error} Or name other weights (in training, with --init).") from error
     try:
         trained = _read(Path(model), whole)
         for key, array in _native_tensors(trained).items():

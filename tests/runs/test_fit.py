@@ -318,3 +318,18 @@ def test_an_adapter_that_wraps_one_of_optaxs_losses_is_not_taken_for_it():
     check_functions(Config(loss=wraps(theirs)(lambda logits, batch: theirs(logits, batch["label"]))))
     with pytest.raises(UserError, match="take labels"):
         check_functions(Config(loss=partial(theirs, axis=-1)))
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["in the optimizer", "as the schedule"])
+def test_a_run_is_extended_with_a_longer_schedule_of_ones_own(tmp_path, inside):
+    def run(steps, momentum=0.9, **options):
+        schedule, sgd = optax.cosine_decay_schedule(0.1, steps), partial(optax.sgd, momentum=momentum)
+        optimizer, own = (sgd(schedule), {}) if inside else (sgd, {"schedule": schedule})
+        return load(fit(MODEL, optimizer, DATA, steps=steps, out=tmp_path, **PLAIN | own | options)).variables["params"]
+
+    before = run(3)
+    with pytest.raises(UserError, match="add --extend"):
+        run(6)
+    with pytest.raises(UserError, match="--optimizer"):
+        run(6, momentum=0.5, extend=True)
+    assert np.abs(run(6, extend=True)["fc8"]["kernel"] - before["fc8"]["kernel"]).max() > 1e-4
