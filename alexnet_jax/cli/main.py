@@ -1,6 +1,7 @@
 """The `alexnet` command. It imports a command's code only once it knows which is wanted."""
 
 import argparse
+import gc
 import os
 import pkgutil
 import signal
@@ -36,6 +37,8 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] in (["train"], ["eval"], ["plan"], ["study"], ["predict"], ["check"]):
         restart_tuned()
+    if arguments[:1] == ["predict"]:  # importing JAX would set off full collections, which find nothing
+        gc.set_threshold(*gc.get_threshold()[:2], 100)
     try:
         status = run(arguments)
     except Exception:
@@ -45,6 +48,7 @@ def main(arguments: list[str] | None = None) -> int:
         cluster.leave_soon(status)
     if status and any(thread.name.startswith("compiler") for thread in threading.enumerate()):
         os._exit(status)  # a normal exit would wait for it
+    gc.freeze()  # or Python would search all of JAX's objects for garbage on its way out
     return status
 
 
