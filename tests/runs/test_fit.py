@@ -249,7 +249,6 @@ import flax.linen as nn, jax, optax
 from alexnet_jax import AverageTo, Conv, Dense, Tanh
 from alexnet_jax.config import Mesh, Model, Schedule
 from alexnet_jax.parallel.layouts import ByRow
-from alexnet_jax.training.stages import check_functions
 from tests.smooth import SMOOTH
 
 class Mine(ByRow):
